@@ -1,0 +1,3 @@
+from vnpu.cli.main import main
+
+main()

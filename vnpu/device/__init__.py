@@ -1,0 +1,1 @@
+"""The emulated card: supervisor, scheduler, workers and ports."""

@@ -1,0 +1,150 @@
+"""The supervisor's handles on the processes that it starts: the scheduler and the workers."""
+
+import contextlib
+import os
+import re
+import resource
+import select
+import signal
+import socket
+import struct
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from vnpu.device.gate import cpu_seconds
+from vnpu.host import cgroups, sandbox
+from vnpu.host.daemons import python_command
+from vnpu.model.units import MIB
+from vnpu.wire import documents
+from vnpu.wire.documents import Document
+from vnpu.wire.ring import QUEUE_SIZE
+
+MAX_SESSIONS = 64
+_CREDENTIALS = struct.Struct("3i")
+# What ONNX Runtime sets up at its first model, beyond what is there when a worker reports ready.
+_ENGINE_ALLOWANCE = 16 * MIB
+# The queues and kernel memory, so that RLIMIT_DATA's clean error comes before the cgroup's kill.
+_CGROUP_ALLOWANCE = MAX_SESSIONS * QUEUE_SIZE + 64 * MIB
+_WORKER_ENVIRONMENT = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # One heap that keeps a call's buffers for the next, instead of faulting them in each time.
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 * MIB),
+    "MALLOC_TRIM_THRESHOLD_": str(64 * MIB),
+}
+
+
+class Child:
+    """A process that takes orders on a socket, and is never waited for while it lives."""
+
+    def __init__(self) -> None:
+        self.orders, self._their_orders = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.orders.setblocking(False)
+
+    def _spawn(self, command: list[str], *more: socket.socket, environment: dict[str, str]) -> None:
+        theirs = (self._their_orders, *more)
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[end.fileno() for end in theirs],
+            env=environment,
+        )
+        self.exit_notice = os.pidfd_open(self.process.pid)
+        for end in theirs:
+            end.close()
+
+    def tell(self, order: Document, descriptors: Sequence[int] = ()) -> bool:
+        """False if the process is gone or is not keeping up."""
+        try:
+            socket.send_fds(self.orders, [documents.encode(order)], descriptors)
+        except OSError:
+            return False
+        return True
+
+    def end(self) -> int:
+        """Kill the process if it lives, and return its exit status."""
+        self.process.kill()
+        status = self.process.wait()
+        self.orders.close()
+        os.close(self.exit_notice)
+        return status
+
+
+class SchedulerProcess(Child):
+    def __init__(self) -> None:
+        super().__init__()
+        self.orders.settimeout(5)  # A new scheduler is told of every worker at once.
+        command = [*python_command("vnpu.device.scheduler"), str(self._their_orders.fileno())]
+        self._spawn(command, environment={})
+
+
+class WorkerProcess(Child):
+    def __init__(self, threads: int, sandboxed: bool, cgroup_name: str) -> None:
+        super().__init__()
+        self.pid: int | None = None  # Known once it reports ready: under bubblewrap it is a grandchild.
+        self.pidfd = -1
+        self._baseline = 0
+        self._cgroup_name = cgroup_name
+        self.cgroup: Path | None = None
+        self.orders.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        self.activity, their_activity = socket.socketpair()
+        descriptors = [str(end.fileno()) for end in (self._their_orders, their_activity)]
+        command = [*python_command("vnpu.device.worker"), *descriptors, str(threads)]
+        command = sandbox.wrap([*command, "sandbox"]) if sandboxed else [*command, "trusted"]
+        self._spawn(command, their_activity, environment=_WORKER_ENVIRONMENT)
+
+    def hear_ready(self) -> bool:
+        """Read the worker's one message, and measure it before any tenant has used it."""
+        try:
+            said, ancillary, _, _ = self.orders.recvmsg(16, socket.CMSG_SPACE(_CREDENTIALS.size))
+            if not said:
+                return False
+            pid = _CREDENTIALS.unpack(ancillary[0][2])[0]
+            self._baseline = _data_size(pid) + _ENGINE_ALLOWANCE
+            self.pidfd = os.pidfd_open(pid)
+        except OSError:
+            return False
+        self.pid = pid
+        return True
+
+    def confine(self, cpus: Sequence[int], memory: int) -> None:
+        assert self.pid is not None
+        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+            _, hard = resource.prlimit(self.pid, resource.RLIMIT_DATA)
+            soft = self._baseline + memory
+            soft = soft if hard == resource.RLIM_INFINITY else min(soft, hard)
+            resource.prlimit(self.pid, resource.RLIMIT_DATA, (soft, hard))
+            self.cgroup = cgroups.confine(self._cgroup_name, self.pid, soft + _CGROUP_ALLOWANCE) or self.cgroup
+            for thread in os.listdir(f"/proc/{self.pid}/task"):
+                os.sched_setaffinity(int(thread), cpus)
+
+    def usage(self) -> tuple[float, int]:
+        """CPU seconds, and bytes that count against the slice."""
+        with contextlib.suppress(OSError):
+            if self.pid is not None:
+                return cpu_seconds(self.pid), max(0, _data_size(self.pid) - self._baseline)
+        return 0.0, 0
+
+    def end(self) -> int:
+        if self.pid is not None:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            ended = select.poll()
+            ended.register(self.exit_notice)
+            ended.poll(2000)  # bubblewrap reaps the worker and follows it out.
+            os.close(self.pidfd)
+        self.activity.close()
+        status = super().end()
+        if self.cgroup is not None:
+            cgroups.remove(self.cgroup)
+        return status
+
+
+def _data_size(pid: int) -> int:
+    match = re.search(r"VmData:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    if match is None:
+        raise ProcessLookupError(pid)
+    return int(match[1]) * 1024

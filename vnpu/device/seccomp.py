@@ -1,0 +1,40 @@
+"""The system calls left to a worker once it has started.
+
+None opens a file, makes a socket or a process, or changes a limit. None gets memory that
+RLIMIT_DATA does not count: memfds, System V segments, shared anonymous or growing mappings.
+"""
+
+import errno
+import mmap
+
+import pyseccomp
+
+_ALLOWED = """
+    brk munmap mremap mprotect madvise
+    read write readv writev close fcntl fstat newfstatat lseek dup
+    recvmsg recvfrom sendto shutdown getsockname poll ppoll
+    futex set_robust_list rseq membarrier sched_yield sched_getaffinity getcpu
+    clock_gettime clock_getres clock_nanosleep nanosleep gettimeofday time
+    rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall
+    getpid gettid getrandom getrusage sysinfo uname exit exit_group
+""".split()  # noqa: SIM905
+_CLONE_THREAD = 0x10000
+_MAP_GROWSDOWN = 0x100
+_MAP_HUGETLB = 0x40000
+_FIONBIO = 0x5421
+
+
+def confine() -> None:
+    rules = pyseccomp.SyscallFilter(pyseccomp.ERRNO(errno.EPERM))
+    rules.set_attr(pyseccomp.Attr.CTL_TSYNC, 1)
+    for name in _ALLOWED:
+        rules.add_rule(pyseccomp.ALLOW, name)
+    uncounted = _MAP_GROWSDOWN | _MAP_HUGETLB
+    for must_be_clear in (mmap.MAP_SHARED | uncounted, mmap.MAP_ANONYMOUS | uncounted):
+        rules.add_rule(pyseccomp.ALLOW, "mmap", pyseccomp.Arg(3, pyseccomp.MASKED_EQ, must_be_clear, 0))
+    rules.add_rule(pyseccomp.ALLOW, "ioctl", pyseccomp.Arg(1, pyseccomp.EQ, _FIONBIO))
+    thread = pyseccomp.Arg(0, pyseccomp.MASKED_EQ, _CLONE_THREAD, _CLONE_THREAD)
+    rules.add_rule(pyseccomp.ALLOW, "clone", thread)
+    # A filter cannot see clone3's flags. On ENOSYS, libc falls back to clone.
+    rules.add_rule(pyseccomp.ERRNO(errno.ENOSYS), "clone3")
+    rules.load()

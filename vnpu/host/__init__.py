@@ -1,0 +1,1 @@
+"""Reading the machine, and running programs on it."""

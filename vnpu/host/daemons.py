@@ -1,0 +1,121 @@
+"""Starting and stopping vnpu's daemons. Each has a folder, and holds a lock there while it lives.
+
+The lock is a POSIX one, so the kernel names its holder: no stale pid file can make vnpu signal a
+process that it did not start.
+"""
+
+import contextlib
+import fcntl
+import os
+import resource
+import select
+import signal
+import struct
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import vnpu
+from vnpu.model.errors import NotReady, VnpuError
+
+LOG = "daemon.log"
+PACKAGE_FOLDER = Path(vnpu.__file__).resolve().parent
+_LOCK, _START_LOCK = "daemon.lock", "start.lock"
+_FLOCK = struct.Struct("hhqqi4x")
+_START_TIMEOUT = 120.0  # A guest without KVM is slow.
+_STOP_TIMEOUT = 10.0
+
+
+def python_command(module: str) -> list[str]:
+    """Call `main` in a module of this very vnpu, whatever the working folder and PYTHONPATH hold."""
+    start = f"import sys; sys.path.insert(0, sys.argv.pop(1)); from {module} import main; main(*sys.argv[1:])"
+    return [sys.executable, "-I", "-c", start, str(PACKAGE_FOLDER.parent)]
+
+
+def pid_of(folder: Path) -> int | None:
+    try:
+        with (folder / _LOCK).open("rb") as lock:
+            holder = fcntl.fcntl(lock, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+    except FileNotFoundError:
+        return None
+    kind, *_, pid = _FLOCK.unpack(holder)
+    return None if kind == fcntl.F_UNLCK else int(pid)
+
+
+@contextlib.contextmanager
+def _not_starting(folder: Path) -> Iterator[int]:
+    """Hold the lock that is passed to a starting daemon, which keeps it until it is ready.
+
+    So even if its starter is killed, the next command waits for the daemon and then finds it.
+    """
+    descriptor = os.open(folder / _START_LOCK, os.O_RDONLY | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def ensure(folder: Path, module: str, *arguments: str) -> None:
+    """Return once the daemon is running and ready."""
+    with _not_starting(folder) as starting:
+        if pid_of(folder) is not None:
+            return
+        with (folder / LOG).open("wb") as log:
+            first_half = subprocess.Popen(
+                [*python_command(module), str(folder), *arguments],
+                stdin=starting,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd="/",
+                start_new_session=True,
+            )
+        try:
+            said, _ = first_half.communicate(timeout=_START_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            said = b""
+        if said != b"ready":
+            reason = (folder / LOG).read_text(errors="replace").strip().rpartition("\n")[2]
+            raise NotReady(f"The daemon of '{folder.name}' did not start: {reason or 'it gave no reason'}")
+
+
+def stop(folder: Path) -> None:
+    """Return once the daemon is gone."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError), _not_starting(folder):
+        pid = pid_of(folder)
+        if pid is None:
+            return
+        pidfd = os.pidfd_open(pid)
+        try:
+            for request in (signal.SIGTERM, signal.SIGKILL):
+                if pid_of(folder) == pid:  # Else the number may be someone else's by now.
+                    signal.pidfd_send_signal(pidfd, request)
+                if select.select([pidfd], [], [], _STOP_TIMEOUT)[0]:
+                    return
+            raise VnpuError(f"The daemon of '{folder.name}' (process {pid}) cannot be ended.")
+        finally:
+            os.close(pidfd)
+
+
+def run(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], object]]) -> None:
+    """Be the daemon that `ensure` started: prepare, report ready, and repeat one step until SIGTERM."""
+    if os.fork():
+        os._exit(0)  # So that a long-lived starter is not left with a zombie.
+    os.umask(0o022)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with (folder / _LOCK).open("wb") as lock, contextlib.ExitStack() as cleanup:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            step = prepare(cleanup)
+        except VnpuError as error:
+            sys.exit(str(error))
+        with contextlib.suppress(BrokenPipeError):
+            os.write(1, b"ready")
+        with open(os.devnull, "r+b") as nothing:
+            os.dup2(nothing.fileno(), 0)
+            os.dup2(nothing.fileno(), 1)
+        while True:
+            step()

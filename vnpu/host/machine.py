@@ -1,0 +1,89 @@
+"""Facts about this machine and this user."""
+
+import hashlib
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from vnpu.model.errors import BadInput, NotReady
+from vnpu.model.layout import Layout
+from vnpu.model.units import parse_cpus
+
+
+def is_root() -> bool:
+    return os.geteuid() == 0
+
+
+def default_uri() -> str:
+    return os.environ.get("LIBVIRT_DEFAULT_URI") or ("qemu:///system" if is_root() else "qemu:///session")
+
+
+def _xdg(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / default) / "vnpu"
+
+
+def find_layout(state_dir: Path | None = None, sysfs_root: Path | None = None) -> Layout:
+    if is_root():
+        default, cache, run = Path("/var/lib/vnpu"), Path("/var/cache/vnpu"), Path("/run/vnpu")
+    else:
+        default, cache = _xdg("XDG_STATE_HOME", ".local/state"), _xdg("XDG_CACHE_HOME", ".cache")
+        runtime = os.environ.get("XDG_RUNTIME_DIR")
+        run = Path(runtime, "vnpu") if runtime else Path(tempfile.gettempdir(), f"vnpu-{os.geteuid()}")
+    state = (state_dir or default).resolve()
+    short = hashlib.sha256(os.fsencode(state)).hexdigest()[:8]
+    return Layout(
+        state=state,
+        id=short,
+        is_default=state == default.resolve(),
+        run=run / short,
+        cache=cache,
+        cdi=Path("/var/run/cdi") if is_root() else run / "cdi",
+        # QEMU's own user can reach libvirt's folder, and AppArmor and SELinux expect disks there.
+        vm_files=Path("/var/lib/libvirt/images") if is_root() else state / "vms",
+        sysfs=sysfs_root or Path("/sys"),
+    )
+
+
+def make_folder(folder: Path, mode: int) -> None:
+    """Make a folder, and any above it, that no other user can have planted or can swap."""
+    if not folder.parent.exists():
+        make_folder(folder.parent, 0o711)
+    folder.mkdir(mode, exist_ok=True)
+    if folder.lstat().st_uid != os.geteuid() or folder.parent.stat().st_uid not in (0, os.geteuid()):
+        raise NotReady(f"{folder} or its parent belongs to another user. Remove it, or set XDG_RUNTIME_DIR.")
+    folder.chmod(mode)
+
+
+def link(path: Path, target: Path) -> None:
+    """Make a symbolic link, safely beside other commands that do the same."""
+    if path.resolve() != target:
+        path.parent.mkdir(exist_ok=True)
+        new = path.with_suffix(f".{os.getpid()}")
+        new.symlink_to(target)
+        new.replace(path)
+
+
+def online_cpus(sysfs: Path) -> tuple[int, ...]:
+    folder = sysfs / "devices/system/cpu"
+    if (folder / "online").exists():
+        return parse_cpus((folder / "online").read_text())
+    cpus = [
+        int(cpu.name[3:])
+        for cpu in folder.glob("cpu[0-9]*")
+        if not (cpu / "online").exists() or (cpu / "online").read_text().strip() != "0"
+    ]
+    if not cpus:
+        raise BadInput(f"{sysfs} shows no CPUs. The sysfs root is the folder that holds devices/ and bus/.")
+    return tuple(sorted(cpus))
+
+
+def total_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def has_kvm() -> bool:
+    """Whether KVM can run a stock guest. Without VT-x or AMD-V, /dev/kvm serves only modified ones."""
+    if not os.path.exists("/dev/kvm"):
+        return False
+    return os.uname().machine != "x86_64" or bool(re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text()))

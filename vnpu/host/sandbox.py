@@ -1,0 +1,36 @@
+"""A worker's namespaces, made by bubblewrap: no network, no other process, and only Python's files."""
+
+import ctypes.util
+import os
+import site
+import sys
+
+from vnpu.host import tools
+from vnpu.host.daemons import PACKAGE_FOLDER
+from vnpu.model.errors import NotReady
+
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache")
+_CPU_FACTS = ("/sys/devices/system/cpu", "/proc/cpuinfo")  # ONNX Runtime picks its kernels by these.
+_OPT_OUT = "or create the card with --no-sandbox if you trust every model that it will run"
+
+
+def wrap(command: list[str]) -> list[str]:
+    python = {sys.prefix, sys.base_prefix, site.getusersitepackages(), str(PACKAGE_FOLDER)}
+    arguments = [tools.require("bwrap"), "--unshare-all", "--unshare-user", "--cap-drop", "ALL"]
+    arguments += ["--die-with-parent", "--as-pid-1", "--new-session"]
+    for path in (*_SYSTEM, *_CPU_FACTS, *sorted(python)):
+        arguments += ["--ro-bind-try", path, path]
+    arguments += ["--dev-bind", os.devnull, os.devnull, "--dir", "/empty", "--chdir", "/empty"]
+    return [*arguments, "--remount-ro", "/", "--", *command]
+
+
+def check() -> None:
+    """Raise NotReady unless workers can be sandboxed here."""
+    if tools.find("bwrap") is None or ctypes.util.find_library("seccomp") is None:
+        raise NotReady(f"Workers need bubblewrap and libseccomp for their sandbox. Install them, {_OPT_OUT}.")
+    trial = tools.run(*wrap([sys.executable, "-I", "-S", "-c", ""]), timeout=60, check=False)
+    if trial.returncode != 0:
+        raise NotReady(
+            f"Workers cannot be sandboxed here ({tools.last_lines(trial.stderr, 1)}). Allow user namespaces "
+            f"(sysctl user.max_user_namespaces; on Ubuntu, an AppArmor profile for bwrap), {_OPT_OUT}."
+        )

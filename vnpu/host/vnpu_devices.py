@@ -1,0 +1,44 @@
+"""Finding vNPUs on a guest's PCI bus."""
+
+import contextlib
+import mmap
+from pathlib import Path
+from typing import NamedTuple
+
+from vnpu.model.errors import BadInput
+from vnpu.model.units import parse_name
+from vnpu.wire.window import PAGE_SIZE, WINDOW_SIZE, Identity
+
+_IVSHMEM = ("0x1af4", "0x1110")
+
+
+class VnpuDevice(NamedTuple):
+    folder: Path
+    identity: Identity
+    numa_node: int | None
+
+
+def find(sysfs: Path) -> list[VnpuDevice]:
+    """Only reads, and only root can. Any other ivshmem device is left alone."""
+    devices = []
+    for folder in sorted((sysfs / "bus/pci/devices").glob("*")):
+        with contextlib.suppress(OSError, ValueError, BadInput):
+            identity = read_identity(folder)
+            if identity is not None:
+                parse_name(identity.name)
+                node = int((folder / "numa_node").read_text()) if (folder / "numa_node").exists() else -1
+                devices.append(VnpuDevice(folder, identity, node if node >= 0 else None))
+    return devices
+
+
+def read_identity(folder: Path) -> Identity | None:
+    for attribute, expected in zip(("vendor", "device"), _IVSHMEM, strict=True):
+        if (folder / attribute).read_text().strip() != expected:
+            return None
+    if (folder / "resource2").stat().st_size < WINDOW_SIZE:
+        return None
+    with (
+        (folder / "resource2").open("rb") as bar,
+        mmap.mmap(bar.fileno(), PAGE_SIZE, prot=mmap.PROT_READ) as page,
+    ):
+        return Identity.unpack(page[:])

@@ -1,0 +1,77 @@
+"""Plans as plain data: resources, and the steps that make each one real."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from vnpu.model.records import Record, key_of
+
+Args = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    action: str
+    args: Args
+
+
+def _nothing(*_: object) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Action:
+    """What a kind of step does. `do` and `undo` look before they act, so repeating them is harmless.
+
+    `observe` gives the state that `do` will replace. It is stored first, and handed to `undo`.
+    """
+
+    summary: str
+    do: Callable[[Args], None]
+    undo: Callable[[Args, Any], None] = _nothing
+    observe: Callable[[Args], Any] = _nothing
+
+
+class State(StrEnum):
+    CREATING = "creating"
+    UPDATING = "updating"
+    READY = "ready"
+    MARKED = "marked"  # To be deleted, if the rest of its plan succeeds.
+    DELETING = "deleting"
+    QUARANTINED = "quarantined"
+
+
+@dataclass(frozen=True)
+class Resource:
+    record: Record
+    steps: tuple[Step, ...]
+    needs: tuple[str, ...] = ()  # Keys of the resources that must outlive this one.
+    origin: str | None = None
+    state: State = State.READY
+    plan: int | None = None  # The plan that is changing it.
+    problem: str | None = None
+
+    @property
+    def key(self) -> str:
+        return key_of(self.record.kind, self.record.name)
+
+
+@dataclass(frozen=True)
+class Plan:
+    create: tuple[Resource, ...] = ()
+    update: tuple[Resource, ...] = ()  # The same actions as before, with other arguments.
+    delete: tuple[Resource, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def changes(self) -> list[tuple[str, Resource]]:
+        groups = {"create": self.create, "update": self.update, "delete": self.delete}
+        return [(verb, resource) for verb, group in groups.items() for resource in group]
+
+
+class Busy(Exception):
+    """Another plan is changing a resource that this one needs. Wait for it, then plan again."""
+
+    def __init__(self, resource: Resource) -> None:
+        self.resource = resource

@@ -1,0 +1,84 @@
+"""Names, sizes, shares and CPU lists, as people write them."""
+
+import re
+from collections.abc import Iterable
+
+from vnpu.model.errors import BadInput
+
+MIB = 1 << 20
+WHOLE = 1000  # Shares are whole tenths of a percent, so that sums are exact.
+MAX_CPU = 8191  # The kernel's own ceiling; it keeps a mistyped range from filling memory.
+
+_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,46}[A-Za-z0-9])?")
+_SIZE = re.compile(r"([0-9]{1,18})(?:\.([0-9]{1,9}))? *(?:([kmgt])(ib|b)?|b|bytes)?")
+_SHARE = re.compile(r"([0-9]{1,3})(?:\.([0-9])0*)? *%?")
+_CPU_RANGE = re.compile(r"(\^)?([0-9]{1,9})(?:-([0-9]{1,9}))?")
+
+
+def parse_name(value: object) -> str:
+    """Names become paths, domain names and CDI devices, so they obey all three."""
+    if not isinstance(value, str) or not _NAME.fullmatch(value):
+        raise BadInput(
+            f"{value!r} is not a valid name. Use up to 48 letters, digits, '_', '.' and '-', "
+            "with a letter or digit at each end."
+        )
+    return value
+
+
+def parse_size(value: object) -> int:
+    """Bytes, by libvirt's rule: `M` and `MiB` are powers of 1024, `MB` is a power of 1000."""
+    match = _SIZE.fullmatch(str(value).strip().lower())
+    if not match:
+        raise BadInput(f"{value!r} is not a size. Write it like 512M or 4GiB.")
+    whole, decimals, prefix, suffix = match.groups("")
+    unit = (1000 if suffix == "b" else 1024) ** ("kmgt".index(prefix) + 1 if prefix else 0)
+    size = int(int(whole + decimals) * unit // 10 ** len(decimals))
+    if size < MIB:
+        raise BadInput(f"{value!r} is less than 1MiB. Add a unit, as in 512M or 4GiB.")
+    return size
+
+
+def format_size(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    hundredths = size * 100 // 1024**power  # Rounded down: what is shown as free must fit.
+    return f"{hundredths / 100:g}{('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def parse_share(value: object) -> int:
+    match = _SHARE.fullmatch(str(value).strip())
+    share = int(match[1]) * 10 + int(match[2] or 0) if match else 0
+    if not 0 < share <= WHOLE:
+        raise BadInput(f"{value!r} is not a share. Give a percentage from 0.1 to 100, in steps of 0.1.")
+    return share
+
+
+def percent(share: int) -> int | float:
+    return share // 10 if share % 10 == 0 else share / 10
+
+
+def format_share(share: int) -> str:
+    return f"{percent(share)}%"
+
+
+def parse_cpus(value: object) -> tuple[int, ...]:
+    """A list such as `0-3,^2,8`, as libvirt and the kernel write it."""
+    cpus: set[int] = set()
+    for part in str(value).split(","):
+        match = _CPU_RANGE.fullmatch(part.strip())
+        if not match or not int(match[2]) <= int(match[3] or match[2]) <= MAX_CPU:
+            raise BadInput(f"{value!r} is not a CPU list. Write it like 1, 2-3 or 0-7,^4.")
+        named = set(range(int(match[2]), int(match[3] or match[2]) + 1))
+        cpus = cpus - named if match[1] else cpus | named
+    if not cpus:
+        raise BadInput(f"The CPU list {value!r} leaves no CPU. Name at least one.")
+    return tuple(sorted(cpus))
+
+
+def format_cpus(cpus: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for cpu in sorted(cpus):
+        if runs and runs[-1][1] == cpu - 1:
+            runs[-1][1] = cpu
+        else:
+            runs.append([cpu, cpu])
+    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)

@@ -1,0 +1,60 @@
+"""What a VM's folder holds, and how a VM's spec looks from inside its guest."""
+
+import hashlib
+from dataclasses import replace
+
+from vnpu.model.spec import ContainerSpec, Image, Spec, VmSpec, Volume
+
+DISK = "disk.qcow2"
+PAYLOAD = "payload.squashfs"
+KERNEL = "kernel"
+INITRD = "initrd"
+CONSOLE_LOG = "console.log"
+
+PAYLOAD_SERIAL = "vnpu-payload"
+PAYLOAD_MOUNT = "/run/vnpu/payload"
+CARGO_MOUNT = "/run/vnpu/cargo"
+GUEST_VOLUMES = "/var/lib/vnpu/volumes"
+GUEST_PROTOCOL = 1
+
+
+def cargo_name(source: str) -> str:
+    """The name on the payload disk of something that is carried into the guest."""
+    return hashlib.sha256(source.encode()).hexdigest()[:16]
+
+
+def cargo(vm: VmSpec) -> list[Image]:
+    """What must be carried. Files and volumes travel as they are, like a root folder."""
+    volumes = [*vm.files, *(volume for container in vm.containers for volume in container.volumes)]
+    items = {container.image for container in vm.containers}
+    items |= {Image("folder", volume.source) for volume in volumes if volume.is_path}
+    return sorted(items, key=lambda item: (item.source, item.kind))
+
+
+def guest_spec(vm: VmSpec) -> tuple[Spec, list[Volume]]:
+    """The spec that the guest applies, and what it first copies off the read-only disk."""
+    copies = [replace(file, source=_carried(file.source)) for file in vm.files]
+
+    def inside(volume: Volume) -> Volume:
+        if not volume.is_path:
+            return volume
+        if volume.read_only:
+            return replace(volume, source=_carried(volume.source))
+        copies.append(Volume(_carried(volume.source), f"{GUEST_VOLUMES}/{cargo_name(volume.source)}"))
+        return replace(volume, source=copies[-1].target)
+
+    def translated(container: ContainerSpec) -> ContainerSpec:
+        wanted = container.slice
+        return replace(
+            container,
+            image=Image("folder" if container.image.kind == "folder" else "archive", _carried(container.image.source)),
+            # The VM's slice is the guest's card.
+            slice=wanted and replace(wanted, card=wanted.parent, parent=None),
+            volumes=tuple(inside(volume) for volume in container.volumes),
+        )
+
+    return Spec("host", containers=tuple(translated(container) for container in vm.containers)), copies
+
+
+def _carried(source: str) -> str:
+    return f"{CARGO_MOUNT}/{cargo_name(source)}/item"

@@ -1,0 +1,11 @@
+"""What a workload imports. Everything in `__all__` is public and stays compatible.
+
+from vnpu.runtime import InferenceSession
+
+outputs = InferenceSession("model.onnx").run(None, {"x": x})
+"""
+
+from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
+from vnpu.runtime.session import InferenceSession, NodeArg
+
+__all__ = ["BadInput", "DoesNotFit", "InferenceSession", "NodeArg", "NotFound", "NotReady", "VnpuError"]

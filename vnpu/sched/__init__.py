@@ -1,0 +1,1 @@
+"""Scheduling rules, with no clock or process of their own."""

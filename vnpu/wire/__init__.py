@@ -1,0 +1,1 @@
+"""Ring and message formats. Standard library only, since workloads import it."""

@@ -1,0 +1,48 @@
+"""A daemon's control socket: one line of JSON each way per connection. Open to its owner only."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from pathlib import Path
+from typing import Any
+
+from vnpu.model.errors import NotReady, ProtocolError
+from vnpu.wire import documents, sockets
+from vnpu.wire.documents import Document, Handlers
+
+CONTROL_SOCKET = "control.sock"
+_CALL_TIMEOUT = 30.0
+_REQUEST_TIMEOUT = 2.0
+
+
+def call(folder: Path, op: str, **fields: Any) -> Document:
+    """Ask the daemon that runs in `folder`."""
+    try:
+        with sockets.connect(folder / CONTROL_SOCKET, _CALL_TIMEOUT) as peer, peer.makefile("rb") as lines:
+            peer.sendall(documents.encode({"op": op, **fields}) + b"\n", socket.MSG_NOSIGNAL)
+            reply = lines.readline()
+        if not reply:
+            raise ConnectionResetError("it hung up")
+    except OSError as error:
+        raise NotReady(
+            f"The daemon of '{folder.name}' does not answer ({error.strerror or error}). "
+            "Any vnpu command on its machine starts it again."
+        ) from error
+    return documents.checked(documents.decode(reply))
+
+
+def serve_one(listener: socket.socket, handlers: Handlers) -> None:
+    try:
+        peer, _ = listener.accept()
+    except OSError:
+        return
+    peer.settimeout(_REQUEST_TIMEOUT)
+    with peer, peer.makefile("rb") as lines:
+        try:
+            request = documents.decode(lines.readline(documents.MAX_DOCUMENT))
+        except (OSError, ProtocolError):
+            return  # The command was killed as it asked.
+        reply = documents.answer(handlers, request)
+        with contextlib.suppress(OSError):
+            peer.sendall(documents.encode(reply) + b"\n", socket.MSG_NOSIGNAL)

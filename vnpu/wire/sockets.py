@@ -1,0 +1,49 @@
+"""Unix sockets whose path may be longer than the 107 bytes that an address holds."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+SLICE_SOCKET = "slice.sock"
+# Where a guest's agent, and CDI in a container, put a folder for each slice that may be used.
+DEVICES_FOLDER = Path("/run/vnpu/devices")
+
+
+@contextlib.contextmanager
+def _address(path: Path) -> Iterator[str]:
+    if len(os.fsencode(path)) < 108:
+        yield str(path)
+        return
+    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
+
+
+def listen(path: Path, mode: int) -> socket.socket:
+    """Listen without blocking, in place of any socket that a dead server left."""
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    with _address(path) as address:
+        listener.bind(address)
+    path.chmod(mode)
+    listener.listen(128)
+    listener.setblocking(False)
+    return listener
+
+
+def connect(path: Path, timeout: float) -> socket.socket:
+    peer = socket.socket(socket.AF_UNIX)
+    peer.settimeout(timeout)
+    try:
+        with _address(path) as address:
+            peer.connect(address)
+    except OSError:
+        peer.close()
+        raise
+    return peer

@@ -1,0 +1,66 @@
+"""Tensors as message parts: dense, row-major and little-endian, described in the document."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vnpu.model.errors import BadInput, ProtocolError
+from vnpu.wire.documents import Document, field
+
+Tensor = NDArray[Any]
+
+_STANDARD = {
+    np.dtype(name): name
+    for name in (
+        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+# Types that numpy lacks, by their ml_dtypes name, and the integers that hold their bits without it.
+EXTENDED = {
+    "bfloat16": "uint16",
+    "float8_e4m3fn": "uint8",
+    "float8_e4m3fnuz": "uint8",
+    "float8_e5m2": "uint8",
+    "float8_e5m2fnuz": "uint8",
+    "int4": "uint8",
+    "uint4": "uint8",
+}
+_HOLDERS = {name: name for name in _STANDARD.values()} | EXTENDED
+
+
+def pack(name: str, tensor: Tensor, dtype: str | None = None) -> tuple[Document, memoryview]:
+    """A tensor's description and bytes. `dtype` names the type of bits held as integers."""
+    if not tensor.dtype.isnative:
+        tensor = tensor.astype(tensor.dtype.newbyteorder("="))
+    dtype = dtype or _STANDARD.get(tensor.dtype) or tensor.dtype.name
+    if dtype not in _HOLDERS:
+        raise BadInput(f"'{name}' has type {tensor.dtype}. A slice takes numeric and boolean tensors only.")
+    return {"name": name, "dtype": dtype, "shape": tensor.shape}, tensor.ravel().view(np.uint8).data
+
+
+def unpack(description: Document, data: bytearray) -> Tensor:
+    """A tensor over `data`, with an extended type left as integers."""
+    holder = _HOLDERS.get(field(description, "dtype", str))
+    shape = field(description, "shape", list)
+    if holder is None or len(shape) > 32 or not all(type(n) is int and 0 <= n < 1 << 48 for n in shape):
+        raise ProtocolError("A tensor has an unknown type or a bad shape.")
+    if math.prod(shape) * np.dtype(holder).itemsize != len(data):
+        raise ProtocolError("A tensor's shape does not match its length.")
+    try:
+        return np.ndarray(shape, holder, data)
+    except ValueError as error:
+        raise ProtocolError("A tensor's shape is too large.") from error
+
+
+def with_true_type(tensor: Tensor, dtype: str) -> Tensor:
+    if dtype in EXTENDED:
+        with contextlib.suppress(ImportError, AttributeError):
+            return tensor.view(getattr(importlib.import_module("ml_dtypes"), dtype))  # type: ignore[no-any-return]
+    return tensor
