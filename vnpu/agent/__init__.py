@@ -1,0 +1,1 @@
+"""The guest side: the vNPU's driver, and the daemon that serves its slices."""

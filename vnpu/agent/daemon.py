@@ -1,0 +1,104 @@
+"""The agent of one vNPU. To the guest's commands and workloads it looks like a card's supervisor."""
+
+import contextlib
+import os
+import shutil
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from vnpu.agent import pci
+from vnpu.agent.link import Link
+from vnpu.agent.relay import Relay
+from vnpu.host import daemons, vnpu_devices
+from vnpu.host.loop import Loop
+from vnpu.model.errors import NotReady, VnpuError
+from vnpu.wire import channel, control, sockets
+from vnpu.wire.documents import Document
+from vnpu.wire.window import Identity
+
+
+class Agent:
+    def __init__(
+        self, device: pci.Device, identity: Identity, folder: Path, slices_folder: Path, devices_folder: Path
+    ) -> None:
+        self._device, self._slices_folder = device, slices_folder
+        self._loop = Loop()
+        self._link = Link(device, identity)
+        self._link.reset()
+        self._relay = Relay(device, self._link, self._loop)
+        self._leases: dict[str, Document] = {}
+        self._listeners: dict[str | None, socket.socket] = {}
+        self._pause: float | None = None
+        if device.interrupt is not None:
+            self._loop.watch(device.interrupt, device.clear_interrupt)
+        self._serve(None, devices_folder / identity.name)
+        listener = sockets.listen(folder / control.CONTROL_SOCKET, 0o600)
+        handlers = {"put_slice": self._put_slice, "drop_slice": self._drop_slice, "status": self._status}
+        self._loop.watch(listener, lambda: control.serve_one(listener, handlers))
+
+    def step(self) -> None:
+        self._loop.step(self._pause)
+        self._pause = self._relay.pump()
+
+    def _serve(self, name: str | None, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        listener = self._listeners[name] = sockets.listen(folder / sockets.SLICE_SOCKET, 0o666)
+        self._loop.watch(listener, lambda: self._accept(name))
+
+    def _accept(self, name: str | None) -> None:
+        try:
+            client, _ = self._listeners[name].accept()
+        except OSError:
+            return
+        try:
+            self._restore_link()
+            self._relay.admit(client, name)
+        except VnpuError as error:
+            channel.refuse(client, error)
+
+    def _restore_link(self) -> None:
+        """After a reset the host has forgotten the guest's slices, so ask for them again."""
+        if not self._link.up:
+            self._relay.drop_all()
+            self._link.call("set_leases", leases=list(self._leases.values()))
+
+    def _set_leases(self, leases: dict[str, Document]) -> None:
+        self._restore_link()
+        self._relay.pump()  # A program that has just ended must not count as still using the device.
+        self._link.call("set_leases", leases=list(leases.values()))
+        self._leases = leases
+
+    def _put_slice(self, request: Document) -> None:
+        name = request["name"]
+        self._set_leases(self._leases | {name: {key: request[key] for key in ("name", "parent", "share", "memory")}})
+        if name not in self._listeners:
+            self._serve(name, self._slices_folder / name)
+
+    def _drop_slice(self, request: Document) -> None:
+        name = request["name"]
+        if name in self._leases:
+            self._set_leases({other: lease for other, lease in self._leases.items() if other != name})
+            self._loop.forget(self._listeners[name])
+            self._listeners.pop(name).close()
+            shutil.rmtree(self._slices_folder / name, ignore_errors=True)
+
+    def _status(self, _: Document) -> Document:
+        self._restore_link()
+        return {
+            "agent_pid": os.getpid(),
+            "wakeup": "polling" if self._device.interrupt is None else "interrupt",
+            "interrupts": self._device.interrupts_seen,
+            "slices": self._link.call("status")["slices"],
+        }
+
+
+def main(folder: str, slices_folder: str, device_folder: str) -> None:
+    def prepare(_: contextlib.ExitStack) -> Callable[[], None]:
+        identity = vnpu_devices.read_identity(Path(device_folder))
+        if identity is None:
+            raise NotReady(f"{device_folder} is not a vNPU.")
+        device = pci.open_device(Path(device_folder))
+        return Agent(device, identity, Path(folder), Path(slices_folder), sockets.DEVICES_FOLDER).step
+
+    daemons.run(Path(folder), prepare)

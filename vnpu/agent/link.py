@@ -1,0 +1,74 @@
+"""The guest's end of the control queue."""
+
+import os
+import select
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from vnpu.agent.pci import Device
+from vnpu.model.errors import NotReady, ProtocolError
+from vnpu.wire import documents, window
+from vnpu.wire.documents import Document
+from vnpu.wire.messages import Receiver, Sender
+from vnpu.wire.window import CONTROL_QUEUE, Identity, Window
+
+T = TypeVar("T")
+_PATIENCE = 20.0
+_NAP = 0.002
+
+
+class LinkDown(NotReady):
+    """The port does not answer. Everything that was open on the device is lost."""
+
+
+class Link:
+    def __init__(self, device: Device, identity: Identity) -> None:
+        if not identity.oldest_version <= window.VERSION <= identity.newest_version:
+            raise NotReady(
+                f"The vNPU speaks protocols {identity.oldest_version} to {identity.newest_version}, and this "
+                f"agent speaks {window.VERSION}. Install the host's guest package."
+            )
+        self._device = device
+        self.window = Window(device.window, identity)
+        self.up = False
+
+    def reset(self) -> None:
+        """Have the port close every queue and drop every lease, whoever made them."""
+        session = int.from_bytes(os.urandom(7)) + 1
+        self.window.session_wanted = session
+        self._device.ring_doorbell()
+        self._wait(lambda: self.window.session_granted == session or None)
+        self._queue = self.window.guest_queue(CONTROL_QUEUE)
+        self._sender, self._receiver = Sender(self._queue), Receiver(self._queue, 0)
+        self.up = True
+
+    def call(self, op: str, **fields: Any) -> Document:
+        if not self.up:
+            self.reset()
+        self._sender.put({"op": op, **fields})
+        return documents.checked(self._wait(self._exchange))
+
+    def _exchange(self) -> Document | None:
+        self._sender.flush()
+        reply = self._receiver.poll()
+        if self._queue.take_news():
+            self._device.ring_doorbell()
+        return reply.document if reply else None
+
+    def _wait(self, attempt: Callable[[], T | None]) -> T:
+        deadline = time.monotonic() + _PATIENCE
+        try:
+            while (result := attempt()) is None:
+                if time.monotonic() > deadline:
+                    raise ProtocolError("no answer")
+                if self._device.interrupt is None:
+                    time.sleep(_NAP)
+                elif select.select([self._device.interrupt], [], [], 1)[0]:
+                    self._device.clear_interrupt()
+        except ProtocolError as error:
+            self.up = False
+            raise LinkDown(
+                f"The vNPU '{self.window.identity.name}' does not answer. Shut the VM down and start it again."
+            ) from error
+        return result

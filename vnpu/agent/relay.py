@@ -1,0 +1,88 @@
+"""Carries each client's bytes between its own memory and a queue of the device."""
+
+import contextlib
+import os
+import socket
+import time
+
+from vnpu.agent.link import Link
+from vnpu.agent.pci import Device
+from vnpu.host.loop import Loop
+from vnpu.model.errors import DoesNotFit, VnpuError
+from vnpu.wire import channel
+from vnpu.wire.bridge import Bridge
+from vnpu.wire.channel import Channel
+from vnpu.wire.ring import Side
+from vnpu.wire.window import CONTROL_QUEUE
+
+_PING_AFTER = 5.0  # Seconds of silence before checking that the port still lives.
+# Without an interrupt, look again after a thirty-second of the silence so far: a call grows by
+# about 3%, and an idle session costs ten wake-ups a second.
+_POLL_FRACTION, _SHORTEST_POLL, _LONGEST_POLL = 1 / 32, 0.001, 0.1
+
+
+class Relay:
+    def __init__(self, device: Device, link: Link, loop: Loop) -> None:
+        self._device, self._link, self._loop = device, link, loop
+        self._bridges: dict[int, Bridge] = {}
+        self._last_moved = self._last_pinged = 0.0
+
+    def admit(self, client: socket.socket, slice_name: str | None) -> None:
+        """Give a client a queue to one of the guest's slices, or to the whole device for None."""
+        queues = range(CONTROL_QUEUE + 1, self._link.window.identity.queue_count)
+        index = next((index for index in queues if index not in self._bridges), None)
+        if index is None:
+            raise DoesNotFit(f"The vNPU has its limit of {len(queues)} sessions. Close one first.")
+        self._link.call("open", queue=index, slice=slice_name)
+        memory = channel.queue_memory()
+        bridge = Bridge(Channel(client, memory, Side.CARD), self._link.window.guest_queue(index))
+        channel.welcome(client, memory)
+        os.close(memory)
+        self._bridges[index] = bridge
+
+        def hear_client() -> None:
+            bridge.broken |= not bridge.channel.listen()
+
+        self._loop.watch(client, hear_client)
+
+    def pump(self) -> float | None:
+        """Move what can be moved, and return the longest that the loop may now wait."""
+        now = time.monotonic()
+        must_ring, ended = False, []
+        for index, bridge in self._bridges.items():
+            closed = bridge.device_queue.closed  # Read first, so that the worker's last bytes are passed on.
+            if bridge.pump():
+                self._last_moved = now
+            must_ring |= bridge.device_queue.take_news()
+            if closed or bridge.broken:
+                ended.append(index)
+        if must_ring:
+            self._device.ring_doorbell()
+        if not self._bridges:
+            return None
+        if ended or not self._link.up or now - max(self._last_moved, self._last_pinged) > _PING_AFTER:
+            self._check_link(ended)
+            return 0  # The control calls may have taken an interrupt that was meant for a queue.
+        if self._device.interrupt is not None:
+            return _PING_AFTER
+        return min(max((now - self._last_moved) * _POLL_FRACTION, _SHORTEST_POLL), _LONGEST_POLL)
+
+    def drop_all(self) -> None:
+        for index in list(self._bridges):
+            self._hang_up(index)
+
+    def _check_link(self, ended: list[int]) -> None:
+        with contextlib.suppress(VnpuError):
+            for index in ended:
+                self._hang_up(index)
+                self._link.call("close", queue=index)
+            if self._link.up and not ended:
+                self._link.call("ping")
+        self._last_pinged = time.monotonic()
+        if not self._link.up:
+            self.drop_all()
+
+    def _hang_up(self, index: int) -> None:
+        bridge = self._bridges.pop(index)
+        self._loop.forget(bridge.channel.socket)
+        bridge.channel.hang_up()

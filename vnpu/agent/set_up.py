@@ -1,0 +1,70 @@
+"""Doing, in the guest, what the host's spec asks of it."""
+
+import os
+import shutil
+from pathlib import Path
+
+from vnpu.host import tools
+from vnpu.manager import Manager
+from vnpu.model import vm_files
+from vnpu.model.codec import from_plain
+from vnpu.model.errors import NotReady
+from vnpu.model.spec import Spec, Volume
+from vnpu.wire.documents import Document
+
+
+def set_up(manager: Manager, order: Document) -> None:
+    """Safe to repeat. The first time after each boot, it also starts the containers again."""
+    if order.get("version") != vm_files.GUEST_PROTOCOL:
+        raise NotReady(f"The host sent an order of version {order.get('version')}. Install its guest package.")
+    missing = set(order["cards"]) - {card.name for card in manager.found_cards}
+    if missing:
+        raise NotReady(f"The guest does not see the vNPU '{min(missing)}'. Check `lspci` and the kernel's log.")
+    manager.revive(strict=True)
+    just_booted = _mount_cargo()
+    for copy in order["copies"]:
+        _copy(from_plain(Volume, copy))
+    spec = from_plain(Spec, order["spec"])
+    started = {
+        resource.record.name
+        for _, resource in manager.apply(spec, prune=True).changes
+        if resource.record.kind == "container"
+    }
+    for container in spec.containers:
+        if just_booted and container.name not in started:
+            manager.start_container(container.name)
+
+
+def _mount_cargo() -> bool:
+    """False if that was already done. Each image holds one file or folder, under its own name."""
+    cargo = Path(vm_files.CARGO_MOUNT)
+    first_time = not cargo.exists()
+    cargo.mkdir(0o700, exist_ok=True)
+    for image in Path(vm_files.PAYLOAD_MOUNT).glob("*.squashfs"):
+        mount_point, item = cargo / image.stem / "mount", cargo / image.stem / "item"
+        if not item.exists():
+            mount_point.mkdir(parents=True, exist_ok=True)
+            tools.run("mount", "-t", "squashfs", "-o", "ro,loop", image, mount_point)
+            item.symlink_to(next(mount_point.iterdir()))
+    return first_time
+
+
+def _copy(volume: Volume) -> None:
+    """Copy what the guest lacks. What it has, it may have changed, so that is kept."""
+
+    def if_absent(source: str, target: str) -> None:
+        if not os.path.lexists(target):
+            shutil.copy2(source, target + ".vnpu-part")
+            os.replace(target + ".vnpu-part", target)
+
+    os.makedirs(os.path.dirname(volume.target), exist_ok=True)
+    if os.path.isdir(volume.source):
+        shutil.copytree(
+            volume.source,
+            volume.target,
+            copy_function=if_absent,
+            dirs_exist_ok=True,
+            ignore_dangling_symlinks=True,
+        )
+    else:
+        if_absent(volume.source, volume.target)

@@ -1,0 +1,126 @@
+"""What commands share: their options, and their ways of printing."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from vnpu.manager import Manager
+from vnpu.model import units
+from vnpu.model.layout import Layout
+from vnpu.model.plan import Plan
+from vnpu.model.records import describe
+
+Row = dict[str, Any]
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+dry_run = click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
+_SIZES = ("memory", "free_memory", "memory_used")
+_SHARES = ("share", "free_share", "share_of_card")
+
+
+@dataclass(frozen=True)
+class Target:
+    layout: Layout
+    uri: str
+
+    def manager(self, dry_run: bool = False) -> Manager:
+        manager = Manager(self.layout, self.uri, dry_run)
+        manager.recover()
+        return manager
+
+
+def parsed_by(
+    parse: Callable[[object], object],
+) -> Callable[[click.Context, click.Parameter, object], object]:
+    return lambda _context, _parameter, value: None if value is None else parse(value)
+
+
+new_name = click.argument("name", callback=parsed_by(units.parse_name))
+
+
+def show_progress() -> None:
+    """Long commands name their steps to a person, without being asked."""
+    if sys.stderr.isatty():
+        logging.getLogger().setLevel(logging.INFO)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_plan(plan: Plan, json_wanted: bool, only_planned: bool) -> None:
+    if json_wanted:
+        changes = [{"action": verb, "kind": r.record.kind, "name": r.record.name} for verb, r in plan.changes]
+        print_json({"changed": bool(changes), "changes": changes, "warnings": list(plan.warnings)})
+        return
+    for verb, resource in plan.changes:
+        click.echo(f"{f'Would {verb}' if only_planned else f'{verb.title()}d'} {describe(resource.key)}")
+    if not plan.changes:
+        click.echo("Nothing to change")
+
+
+def print_outcome(verb: str, subject: str, json_wanted: bool, only_planned: bool) -> None:
+    """For changes that libvirt or podman makes, outside any plan."""
+    if json_wanted:
+        print_json({"changed": True})
+    else:
+        done = {"start": "Started", "stop": "Stopped", "destroy": "Destroyed", "shut down": "Shutting down"}
+        click.echo(f"{f'Would {verb}' if only_planned else done[verb]} {subject}")
+
+
+def print_rows(rows: Sequence[Row], json_wanted: bool, *keys: str) -> None:
+    if json_wanted:
+        print_json(rows)
+        return
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*map(_label, keys), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(cell(key, row.get(key)) for key in keys))
+    # Wide, so that no name is ever cut short.
+    Console(markup=False, emoji=False, highlight=False, width=10_000).print(table)
+
+
+def print_details(row: Row, json_wanted: bool) -> None:
+    if json_wanted:
+        print_json(row)
+    else:
+        click.echo("\n".join(_detail_lines(row, "")))
+
+
+def cell(key: str, value: Any) -> str:
+    if value is None or value == []:
+        return "-"
+    if key in _SIZES:
+        return units.format_size(value)
+    if key in _SHARES:
+        return f"{value:g}%"
+    if key == "cpus":
+        return units.format_cpus(value)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return "".join(filter(str.isprintable, text))  # It may have come from a guest.
+
+
+def _label(key: str) -> str:
+    acronyms = {"cpus": "CPUs", "cdi": "CDI", "numa": "NUMA", "pid": "PID", "uuid": "UUID", "vm": "VM"}
+    label = " ".join(acronyms.get(word, word) for word in key.split("_"))
+    return label[0].upper() + label[1:]
+
+
+def _detail_lines(row: Mapping[str, Any], indent: str) -> Iterator[str]:
+    for key, value in row.items():
+        members = [value] if isinstance(value, dict) else value
+        if isinstance(members, list) and members and isinstance(members[0], dict):
+            yield f"{indent}{_label(key)}:"
+            for member in members:
+                yield from _detail_lines(member, indent + "  ")
+        else:
+            yield f"{f'{indent}{_label(key)}:':<22}{cell(key, value)}"

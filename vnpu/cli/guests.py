@@ -1,0 +1,59 @@
+"""Commands that prepare guests, and those that a guest runs for itself."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from vnpu.cli import common
+from vnpu.cli.common import Target
+from vnpu.manager import Manager, reports
+from vnpu.model.errors import BadInput
+from vnpu.wire import documents
+
+
+@click.command("guest-image")
+@common.as_json
+@click.pass_obj
+def guest_image(target: Target, as_json: bool) -> None:
+    """Build a small Debian guest and a container root, unless they are cached, and say where they are."""
+    from vnpu.provision import images
+
+    built = images.ensure(target.layout.cache, lambda message: click.echo(message, err=True))
+    common.print_details({key: str(value) for key, value in built._asdict().items()}, as_json)
+
+
+@click.command("guest-package")
+@click.argument("folder", type=click.Path(path_type=Path))
+def guest_package(folder: Path) -> None:
+    """Write vnpu's guest side, with an installer that needs no network, into a new folder.
+
+    \b
+    vnpu guest-package pkg && sudo pkg/install.sh /mnt/image
+    """
+    from vnpu.runtimes.guest_package import write
+
+    if folder.exists():
+        raise BadInput(f"{folder} exists already. Name a new folder.")
+    write(folder)
+    click.echo(f"Run {folder / 'install.sh'} as root in the guest, or here with the root of a mounted image.")
+
+
+@click.command("agent-start")
+@common.as_json
+@click.pass_obj
+def agent_start(target: Target, as_json: bool) -> None:
+    """In a guest: start the agent of each vNPU. Init runs this at boot."""
+    manager = Manager(target.layout, target.uri)
+    manager.journal.recover()
+    manager.revive(strict=True)
+    common.print_rows(reports.cards(manager), as_json, "name", "address", "memory", "wakeup", "state")
+
+
+@click.command("agent-set-up", hidden=True)
+@click.pass_obj
+def agent_set_up(target: Target) -> None:
+    """In a guest: carry out the host's order, which is read from standard input."""
+    from vnpu.agent.set_up import set_up
+
+    set_up(target.manager(), documents.decode(sys.stdin.buffer.read(documents.MAX_DOCUMENT)))

@@ -1,0 +1,98 @@
+"""The `vnpu` command."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from vnpu import __version__
+from vnpu.model.errors import VnpuError
+
+# A command's module is imported only when it runs, so that start-up stays short.
+_COMMANDS = {
+    "cards": ("card-create", "card-delete", "card-info", "card-list", "card-set"),
+    "slices": ("slice-create", "slice-delete", "slice-info", "slice-list", "exec"),
+    "specs": ("apply", "delete", "domxml"),
+    "vms": ("list", "start", "shutdown", "destroy", "dumpxml", "guest-exec"),
+    "containers": ("container-list", "container-logs", "container-start", "container-stop", "container-wait"),
+    "guests": ("agent-start", "agent-set-up", "guest-image", "guest-package"),
+    "overview": ("demo", "doctor", "tree"),
+}
+_MODULE_OF = {command: module for module, commands in _COMMANDS.items() for command in commands}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_MODULE_OF)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULE_OF:
+            return None
+        members = vars(importlib.import_module(f"vnpu.cli.{_MODULE_OF[cmd_name]}")).values()
+        return next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("-c", "--connect", "uri", metavar="URI", help="libvirt's URI.  [env: LIBVIRT_DEFAULT_URI]")
+@click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    envvar="VNPU_STATE_DIR",
+    help="The ledger's folder.  [env: VNPU_STATE_DIR]",
+)
+@click.option(
+    "--sysfs-root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    envvar="VNPU_SYSFS_ROOT",
+    help="The folder that holds devices/ and bus/.  [env: VNPU_SYSFS_ROOT]",
+)
+@click.option("-v", "--verbose", is_flag=True, help="Name each step as it starts.")
+@click.version_option(__version__, prog_name="vnpu")
+@click.pass_context
+def cli(
+    context: click.Context, uri: str | None, state_dir: Path | None, sysfs_root: Path | None, verbose: bool
+) -> None:
+    """Split accelerators, and hand the slices to VMs and containers."""
+    from vnpu.cli.common import Target
+    from vnpu.host import machine
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logging.basicConfig(level=logging.INFO if verbose else logging.WARNING, handlers=[handler])
+    context.obj = Target(machine.find_layout(state_dir, sysfs_root), uri or machine.default_uri())
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+def main(*arguments: str) -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # Under nohup, SIGHUP stays ignored.
+            signal.signal(number, signal.default_int_handler)
+    try:
+        sys.exit(cli.main(arguments or None, prog_name="vnpu", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        _fail("Interrupted. Any unfinished change was undone.", 128 + signal.SIGINT)
+    except VnpuError as error:
+        _fail(str(error), error.exit_status)
+    except Exception as error:
+        if os.environ.get("VNPU_DEBUG"):
+            raise
+        if isinstance(error, OSError):
+            _fail(f"{error.filename or 'A system call failed'}: {error.strerror or error}.", 1)
+        _fail(f"vnpu has a fault ({error!r}). Run it with VNPU_DEBUG=1, and report the traceback.", 1)

@@ -1,0 +1,79 @@
+"""Commands about the host as a whole."""
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from vnpu.cli import common
+from vnpu.cli.common import Row, Target, cell
+from vnpu.manager import reports
+from vnpu.model.errors import NotReady, VnpuError
+
+if TYPE_CHECKING:
+    from rich.tree import Tree
+
+
+@click.command("doctor")
+@common.as_json
+@click.pass_obj
+def doctor(target: Target, as_json: bool) -> None:
+    """Check this host, with a fix for each finding. Exits 5 if something cannot work."""
+    from vnpu.provision.doctor import examine
+
+    findings = examine(target.layout, target.uri)
+    if as_json:
+        common.print_json([finding._asdict() for finding in findings])
+    for finding in () if as_json else findings:
+        click.echo(f"{finding.status:<8}{finding.check:<14}{finding.detail}")
+    if any(finding.status == "fail" for finding in findings):
+        sys.exit(NotReady.exit_status)
+
+
+@click.command("demo")
+@click.option("--transport", type=click.Choice(["auto", "ivshmem"]), default="auto", help="How VMs reach the card.")
+@common.as_json
+@click.pass_obj
+def demo(target: Target, transport: str, as_json: bool) -> None:
+    """Run a model in all four mounting modes, check the results, and clean up."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it on import.
+    from vnpu.provision.demo import run_demo
+
+    results = run_demo(target.layout, target.uri, lambda message: click.echo(message, err=as_json))
+    if as_json:
+        common.print_json({"transport": "ivshmem", "modes": results})
+    else:
+        click.echo()
+        common.print_rows(results, False, "mode", "workloads", "matches_native")
+    wrong = [str(result["mode"]) for result in results if not result["matches_native"]]
+    if wrong:
+        raise VnpuError(f"The output differs from ONNX Runtime's own in: {', '.join(wrong)}. Please report this.")
+
+
+@click.command("tree")
+@common.as_json
+@click.pass_obj
+def tree(target: Target, as_json: bool) -> None:
+    """Draw each card with its slices, and the VMs and containers that hold them."""
+    from rich.console import Console
+    from rich.tree import Tree
+
+    cards = reports.tree(target.manager())
+    if as_json:
+        common.print_json(cards)
+        return
+    for card in cards:
+        drawing = Tree(_label(card))
+        _draw(drawing, card)
+        Console(markup=False, emoji=False, highlight=False, width=10_000).print(drawing)
+
+
+def _draw(branch: "Tree", node: Row) -> None:
+    for child in node["children"]:
+        _draw(branch.add(_label(child)), child)
+
+
+def _label(node: Row) -> str:
+    facts = [cell(key, node[key]) for key in ("share", "memory", "policy", "state") if node.get(key)]
+    return f"{node['kind']} {cell('name', node['name'])}" + (f"  ({', '.join(facts)})" if facts else "")

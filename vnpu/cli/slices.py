@@ -1,0 +1,87 @@
+"""Commands about slices."""
+
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from vnpu.cli import common
+from vnpu.cli.common import Target, parsed_by
+from vnpu.manager import lifecycle, reports
+from vnpu.model.errors import BadInput
+from vnpu.model.records import key_of
+from vnpu.model.spec import SliceSpec, Spec
+from vnpu.model.units import parse_share, parse_size
+
+
+@click.command("slice-create")
+@common.new_name
+@click.option("--card", help="The card to cut it from.  [default: the first with room]")
+@click.option("--from", "parent", metavar="SLICE", help="Cut it from a slice instead.")
+@click.option(
+    "--share", required=True, metavar="PERCENT", callback=parsed_by(parse_share), help="Its part of the time."
+)
+@click.option("--memory", metavar="SIZE", callback=parsed_by(parse_size), help="[default: the same part of the memory]")
+@common.dry_run
+@common.as_json
+@click.pass_obj
+def create(target: Target, /, dry_run: bool, as_json: bool, **wanted: Any) -> None:
+    """Cut a slice.
+
+    \b
+    vnpu slice-create a --card npu0 --share 25 --memory 1GiB
+    """
+    if wanted["card"] and wanted["parent"]:
+        raise BadInput("A slice is cut from a --card or --from another slice. Keep one of the two.")
+    plan = target.manager(dry_run).apply(Spec(slices=(SliceSpec(**wanted),)), only_new=True)
+    common.print_plan(plan, as_json, dry_run)
+
+
+@click.command("slice-delete")
+@click.argument("names", nargs=-1, required=True)
+@common.dry_run
+@common.as_json
+@click.pass_obj
+def delete(target: Target, names: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
+    """Give slices back to their cards: all of them, or none."""
+    common.print_plan(target.manager(dry_run).delete(key_of("slice", name) for name in names), as_json, dry_run)
+
+
+@click.command("slice-list")
+@common.as_json
+@click.pass_obj
+def list_slices(target: Target, as_json: bool) -> None:
+    """List the slices."""
+    columns = ("name", "card", "parent", "share", "memory", "state", "owner")
+    common.print_rows(reports.slices(target.manager()), as_json, *columns)
+
+
+@click.command("slice-info")
+@click.argument("name")
+@common.as_json
+@click.pass_obj
+def info(target: Target, name: str, as_json: bool) -> None:
+    """Show a slice's specification, topology, state, use and CDI name."""
+    common.print_details(reports.one(reports.slices(target.manager()), "slice", name), as_json)
+
+
+@click.command("exec")
+@click.argument("name", metavar="SLICE")
+@click.argument("command", nargs=-1, required=True)
+@click.pass_obj
+def execute(target: Target, name: str, command: tuple[str, ...]) -> None:
+    """Run a program on a slice, passing on its streams and exit status.
+
+    \b
+    vnpu exec a -- python3 infer.py
+    """
+    environment = lifecycle.workload_environment(target.manager(), name)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)  # Python ignores these, and the program would inherit that.
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        click.echo(f"error: Cannot run '{command[0]}': {error.strerror}. Check its name and PATH.", err=True)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)

@@ -1,0 +1,105 @@
+"""The emulated card, on the host."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from vnpu.drivers.served import ServedDriver, make_daemon_folders
+from vnpu.host import cgroups, daemons, sandbox
+from vnpu.host.machine import make_folder
+from vnpu.model.errors import BadInput
+from vnpu.model.host import Host
+from vnpu.model.layout import Layout
+from vnpu.model.plan import Action, Args, Step
+from vnpu.model.records import Attachment, Card, Slice
+from vnpu.wire import control
+
+_QEMU_SOCKET = "ivshmem.sock"
+_LONGEST_SOCKET_PATH = 107
+
+
+def _start_card(args: Args) -> None:
+    if args["settings"]["sandbox"]:
+        sandbox.check()
+    folder = make_daemon_folders(args)
+    daemons.ensure(folder, "vnpu.device.supervisor", args["slices"], args["cgroup_prefix"])
+    control.call(folder, "configure", **args["settings"])
+
+
+def _stop_card(args: Args, _: None) -> None:
+    folder = Path(args["folder"])
+    _remove_daemon(folder)
+    cgroups.remove_all(args["cgroup_prefix"])
+    with contextlib.suppress(OSError):  # These go with the last card.
+        folder.parent.rmdir()
+        for rest in (*folder.parent.parent.iterdir(), folder.parent.parent):
+            rest.rmdir()
+
+
+def _start_port(args: Args) -> None:
+    folder = Path(args["folder"])
+    make_folder(folder, 0o711)
+    arguments = (
+        folder / _QEMU_SOCKET,
+        args["qemu_user"],
+        args["card_folder"],
+        args["slices"],
+        args["memory"],
+    )
+    daemons.ensure(folder, "vnpu.device.port", *map(str, arguments))
+
+
+def _remove_daemon(folder: Path) -> None:
+    daemons.stop(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+class EmulatedDriver(ServedDriver):
+    enforced_by = "vnpu"
+    actions: Mapping[str, Action] = {
+        **ServedDriver.actions,
+        "emulated.card": Action("starting", _start_card, _stop_card),
+        "emulated.port": Action(
+            "opening its port for QEMU", _start_port, lambda args, _: _remove_daemon(Path(args["folder"]))
+        ),
+    }
+
+    def discover(self, layout: Layout) -> list[Card]:
+        return []
+
+    def attachment(self, layout: Layout, name: str, to_vm: bool) -> Attachment:
+        if not to_vm:
+            return super().attachment(layout, name, to_vm)
+        path = layout.port_folder(name) / _QEMU_SOCKET
+        if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
+            raise BadInput(f"{path} is too long for QEMU. Use a shorter slice name or XDG_RUNTIME_DIR.")
+        return Attachment("ivshmem", str(path))
+
+    def card_steps(self, layout: Layout, card: Card) -> tuple[Step, ...]:
+        args = {
+            "folder": str(layout.card_folder(card.name)),
+            "slices": str(layout.slices),
+            "cgroup_prefix": f"vnpu-{layout.id}-{card.name}+",
+            "settings": {"cpus": list(card.cpus), "policy": card.policy, "sandbox": card.sandbox},
+        }
+        return (Step("emulated.card", args),)
+
+    def slice_steps(self, host: Host, granted: Slice) -> tuple[Step, ...]:
+        steps = super().slice_steps(host, granted)
+        if granted.attachment.kind != "ivshmem":
+            return steps
+        port = {
+            "folder": str(host.layout.port_folder(granted.name)),
+            "card_folder": str(host.layout.card_folder(granted.card)),
+            "slices": str(host.layout.slices),
+            "qemu_user": host.hypervisor.qemu_user[0],
+            "memory": granted.grant.memory,
+        }
+        return (*steps, Step("emulated.port", port))
+
+    def _attached(self, layout: Layout, granted: Slice) -> bool:
+        if granted.attachment.kind == "ivshmem":
+            return daemons.pid_of(layout.port_folder(granted.name)) is not None
+        return super()._attached(layout, granted)

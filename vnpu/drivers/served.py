@@ -1,0 +1,101 @@
+"""What the emulated card and a guest's vNPU share: a daemon that serves each slice as a socket."""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from vnpu.host import daemons
+from vnpu.host.machine import make_folder
+from vnpu.model.driver import Reading
+from vnpu.model.errors import BadInput, VnpuError
+from vnpu.model.host import Host
+from vnpu.model.layout import Layout
+from vnpu.model.plan import Action, Args, Step
+from vnpu.model.records import Attachment, Card, Grant, Slice
+from vnpu.model.spec import SliceSpec
+from vnpu.model.units import MIB, WHOLE
+from vnpu.render import cdi
+from vnpu.wire import control
+from vnpu.wire.sockets import SLICE_SOCKET
+
+
+def make_daemon_folders(args: Args) -> Path:
+    folder = Path(args["folder"])
+    make_folder(folder.parent.parent, 0o711)
+    make_folder(Path(args["slices"]), 0o700)
+    make_folder(folder, 0o700)
+    return folder
+
+
+def _put_slice(args: Args) -> None:
+    control.call(Path(args["card_folder"]), "put_slice", **args["node"])
+
+
+def _drop_slice(args: Args, _: None) -> None:
+    if daemons.pid_of(Path(args["card_folder"])) is not None:
+        control.call(Path(args["card_folder"]), "drop_slice", name=args["node"]["name"])
+    shutil.rmtree(args["folder"], ignore_errors=True)
+
+
+def _write_cdi(args: Args) -> None:
+    path = Path(args["path"])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    content = cdi.device_file(args["cdi_name"], Path(args["socket_folder"]), daemons.PACKAGE_FOLDER)
+    # Container engines read the folder at any time, and must never find half a file.
+    path.with_suffix(".new").write_text(json.dumps(content, indent=2) + "\n")
+    path.with_suffix(".new").replace(path)
+
+
+def _remove_cdi(args: Args, _: None) -> None:
+    for suffix in (".json", ".new"):
+        Path(args["path"]).with_suffix(suffix).unlink(missing_ok=True)
+
+
+def _cdi_path(layout: Layout, name: str) -> Path:
+    return layout.cdi / f"vnpu-{layout.id}-{name}.json"
+
+
+class ServedDriver:
+    actions: Mapping[str, Action] = {
+        "served.slice": Action("cutting it from its card", _put_slice, _drop_slice),
+        "served.cdi": Action("writing its CDI file", _write_cdi, _remove_cdi),
+    }
+    enforced_by: str
+
+    def carve(self, card: Card, request: SliceSpec, whole_memory: int) -> Grant:
+        if request.via not in (None, "passthrough"):
+            raise BadInput(f"The card '{card.name}' is a vNPU and has no {request.via}. Leave out `via`.")
+        share = request.share or WHOLE
+        memory = request.memory or (whole_memory if share == WHOLE else whole_memory * share // WHOLE // MIB * MIB)
+        if request.via == "passthrough" and (request.parent or (share, memory) != (WHOLE, whole_memory)):
+            raise BadInput("`via: passthrough` gives a whole card. Leave out `share`, `memory` and `from`.")
+        return Grant(share, max(memory, MIB), request.via or "time-slice", self.enforced_by)
+
+    def attachment(self, layout: Layout, name: str, to_vm: bool) -> Attachment:
+        return Attachment("socket", str(layout.slices / name / SLICE_SOCKET), f"{layout.cdi_kind}={name}")
+
+    def slice_steps(self, host: Host, granted: Slice) -> tuple[Step, ...]:
+        layout, grant = host.layout, granted.grant
+        folder = str(layout.slices / granted.name)
+        node = {"name": granted.name, "parent": granted.parent, "share": grant.share, "memory": grant.memory}
+        cut = {"card_folder": str(layout.card_folder(granted.card)), "folder": folder, "node": node}
+        steps = [Step("served.slice", cut)]
+        if granted.attachment.cdi_name:
+            device = {"cdi_name": granted.attachment.cdi_name, "socket_folder": folder}
+            steps.append(Step("served.cdi", {"path": str(_cdi_path(layout, granted.name)), **device}))
+        return tuple(steps)
+
+    def read(self, layout: Layout, card: Card, slices: Sequence[Slice]) -> Reading:
+        try:
+            details = control.call(layout.card_folder(card.name), "status")
+        except VnpuError as error:
+            return Reading(problem=str(error))
+        served = details.pop("slices")
+        if not details.pop("configured", True):
+            return Reading(problem="The card has not finished starting.")
+        broken = {granted.name for granted in slices if not self._attached(layout, granted)}
+        return Reading(details, {name: use for name, use in served.items() if name not in broken})
+
+    def _attached(self, layout: Layout, granted: Slice) -> bool:
+        return _cdi_path(layout, granted.name).exists()

@@ -1,0 +1,146 @@
+"""Carrying out plans so that a crash at any point leaves all or nothing.
+
+1. One transaction claims every resource and stores its steps.
+2. Each step is stored as started, with the state that it replaces, and then done.
+3. One transaction commits: new resources become ready, and marked ones become deleting.
+4. The steps of those are undone.
+
+Before 3 a plan rolls back, and after it rolls forward. `_finish` does both, from the ledger alone.
+"""
+
+import logging
+import secrets
+from collections.abc import Callable, Mapping
+
+from vnpu.ledger import plan_locks
+from vnpu.ledger.store import Ledger
+from vnpu.model import signals
+from vnpu.model.errors import VnpuError
+from vnpu.model.plan import Action, Busy, Plan, Resource, State, Step
+from vnpu.model.records import RECORD_TYPES, describe
+
+log = logging.getLogger(__name__)
+
+
+class Journal:
+    def __init__(self, ledger: Ledger, actions: Mapping[str, Action]) -> None:
+        self._ledger, self._actions = ledger, actions
+
+    def carry_out(self, make_plan: Callable[[], Plan]) -> Plan:
+        """Plan under the global lock and act outside it. A failure is raised after the rollback."""
+        number = secrets.randbits(48)
+        with plan_locks.hold(self._ledger.path.parent, number, wait=True):
+            try:
+                plan = self._claim(make_plan, number)
+                self._advance(plan)
+                self._commit(plan, number)
+            finally:
+                with signals.deferred():
+                    problems = self._finish(number)
+        if problems:
+            raise VnpuError(" ".join(problems))
+        return plan
+
+    def recover(self) -> None:
+        """Finish every plan whose process has died, and no other."""
+        for number in self._ledger.unfinished_plans():
+            self._recover(number, wait=False)
+
+    def do(self, key: str, step: Step) -> None:
+        action = self._actions[step.action]
+        log.info("%s: %s", describe(key), action.summary)
+        action.do(step.args)
+
+    def repeat(self, resource: Resource) -> None:
+        """Do a ready resource's steps again, after a reboot or a crash has undone them."""
+        started = self._ledger.started_steps(resource.key)
+        try:
+            for step in resource.steps:
+                self.do(resource.key, step)
+        finally:
+            # No lock is held, so a delete may have passed us. If so, take back what we made.
+            now = self._ledger.resources().get(resource.key)
+            if now is None or now.state == State.DELETING:
+                for number, replaced in started:
+                    self._actions[resource.steps[number].action].undo(resource.steps[number].args, replaced)
+
+    def _claim(self, make_plan: Callable[[], Plan], number: int) -> Plan:
+        while True:
+            try:
+                with self._ledger.transaction():
+                    plan = make_plan()
+                    for resource in plan.create:
+                        self._ledger.begin_create(resource, number)
+                    for resource in plan.update:
+                        self._ledger.begin_update(resource, number)
+                    for resource in plan.delete:
+                        self._ledger.set_state(resource.key, State.MARKED, number, resource.problem)
+                return plan
+            except Busy as busy:
+                assert busy.resource.plan is not None
+                log.info("%s: waiting for another command", describe(busy.resource.key))
+                self._recover(busy.resource.plan, wait=True)
+
+    def _advance(self, plan: Plan) -> None:
+        for resource in _in_order([*plan.update, *plan.create]):
+            if resource in plan.update:
+                for step in _differing(resource, self._ledger.previous(resource.key)):
+                    self.do(resource.key, step)
+                continue
+            for number, step in enumerate(resource.steps):
+                self._ledger.start_step(resource.key, number, self._actions[step.action].observe(step.args))
+                self.do(resource.key, step)
+
+    def _commit(self, plan: Plan, number: int) -> None:
+        with self._ledger.transaction():
+            for resource in (*plan.create, *plan.update):
+                self._ledger.set_state(resource.key, State.READY)
+            for resource in plan.delete:
+                self._ledger.set_state(resource.key, State.DELETING, number)
+
+    def _recover(self, number: int, wait: bool) -> None:
+        with plan_locks.hold(self._ledger.path.parent, number, wait) as abandoned:
+            if abandoned:
+                self._finish(number)
+
+    def _finish(self, number: int) -> list[str]:
+        """Leave nothing of a plan unfinished. Returns a sentence for each resource quarantined."""
+        problems = []
+        resources = self._ledger.resources()
+        stuck = [resource for resource in resources.values() if resource.state == State.QUARANTINED]
+        for resource in reversed(_in_order([r for r in resources.values() if r.plan == number])):
+            try:
+                self._settle(resource, stuck)
+            except (VnpuError, OSError) as error:
+                stuck.append(resource)
+                self._ledger.set_state(resource.key, State.QUARANTINED, problem=str(error))
+                log.warning("Could not undo %s: %s", describe(resource.key), error)
+                problems.append(f"The {describe(resource.key)} is quarantined; mend that and delete it again.")
+        return problems
+
+    def _settle(self, resource: Resource, stuck: list[Resource]) -> None:
+        if resource.state == State.MARKED:
+            state = State.QUARANTINED if resource.problem else State.READY
+            self._ledger.set_state(resource.key, state, problem=resource.problem)
+        elif resource.state == State.UPDATING:
+            for step in _differing(self._ledger.previous(resource.key), resource):
+                self.do(resource.key, step)
+            self._ledger.revert_update(resource.key)
+        else:
+            for user in stuck:
+                if resource.key in user.needs:
+                    raise VnpuError(f"The quarantined {describe(user.key)} may still be using it.")
+            log.info("%s: removing", describe(resource.key))
+            for number, replaced in self._ledger.started_steps(resource.key):
+                self._actions[resource.steps[number].action].undo(resource.steps[number].args, replaced)
+                self._ledger.forget_step(resource.key, number)
+            self._ledger.remove(resource.key)
+
+
+def _in_order(resources: list[Resource]) -> list[Resource]:
+    kinds = list(RECORD_TYPES)
+    return sorted(resources, key=lambda resource: kinds.index(resource.record.kind))
+
+
+def _differing(wanted: Resource, other: Resource) -> list[Step]:
+    return [step for step in wanted.steps if step not in other.steps]

@@ -1,0 +1,139 @@
+"""The ledger: one SQLite file of resources and their steps. A write transaction is the global lock."""
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vnpu.model.codec import from_plain, to_plain
+from vnpu.model.errors import NotReady
+from vnpu.model.plan import Resource, State, Step
+from vnpu.model.records import RECORD_TYPES, Record
+
+FORMAT_VERSION = 1
+FILE_NAME = "ledger.sqlite"
+_LOCK_TIMEOUT = 60
+_SCHEMA = (
+    """CREATE TABLE resources (
+        position INTEGER PRIMARY KEY,  -- The order of creation.
+        key      TEXT NOT NULL UNIQUE,
+        body     TEXT NOT NULL,        -- JSON: record, steps, needs and origin.
+        state    TEXT NOT NULL,
+        plan     INTEGER,
+        problem  TEXT,
+        previous TEXT                  -- The body that an unfinished update replaces.
+    )""",
+    """CREATE TABLE started_steps (
+        key      TEXT NOT NULL REFERENCES resources (key) ON DELETE CASCADE,
+        number   INTEGER NOT NULL,
+        replaced TEXT NOT NULL,        -- JSON: what the step found, for its undo.
+        PRIMARY KEY (key, number)
+    )""",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+
+
+def _body(resource: Resource) -> str:
+    return json.dumps({name: to_plain(getattr(resource, name)) for name in ("record", "steps", "needs", "origin")})
+
+
+def _resource(key: str, body: str, state: str, plan: int | None, problem: str | None) -> Resource:
+    plain = json.loads(body)
+    record: Record = from_plain(RECORD_TYPES[key.partition("/")[0]], plain["record"])
+    steps = tuple(Step(**step) for step in plain["steps"])
+    return Resource(record, steps, tuple(plain["needs"]), plain["origin"], State(state), plan, problem)
+
+
+class Ledger:
+    def __init__(self, folder: Path, writable: bool = True) -> None:
+        """A ledger that is not `writable` creates nothing on disk, and is empty if there is none."""
+        self.path = folder / FILE_NAME
+        with self._explained():
+            if writable:
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+                if not self.path.exists():
+                    self.path.touch(0o600)  # It holds containers' environments.
+            exists = self.path.exists()
+            self._db = sqlite3.connect(self.path if exists else ":memory:", _LOCK_TIMEOUT, isolation_level=None)
+            self._db.execute("PRAGMA foreign_keys = ON")
+        if self._version() == 0:
+            with self.transaction():
+                if self._version() == 0:
+                    for statement in _SCHEMA:
+                        self._execute(statement)
+        if self._version() > FORMAT_VERSION:
+            raise NotReady(
+                f"{self.path} has format {self._version()}, and this vnpu knows up to {FORMAT_VERSION}. Upgrade vnpu."
+            )
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        try:
+            self._execute("BEGIN IMMEDIATE")
+            yield
+            self._execute("COMMIT")
+        finally:
+            self._db.rollback()
+
+    def resources(self) -> dict[str, Resource]:
+        rows = self._execute("SELECT key, body, state, plan, problem FROM resources ORDER BY position")
+        return {row[0]: _resource(*row) for row in rows}
+
+    def unfinished_plans(self) -> list[int]:
+        return [plan for (plan,) in self._execute("SELECT DISTINCT plan FROM resources WHERE plan IS NOT NULL")]
+
+    def previous(self, key: str) -> Resource:
+        ((body,),) = self._execute("SELECT previous FROM resources WHERE key = ?", key)
+        return _resource(key, body, State.READY, None, None)
+
+    def begin_create(self, resource: Resource, plan: int) -> None:
+        insert = "INSERT INTO resources (key, body, state, plan) VALUES (?, ?, ?, ?)"
+        self._execute(insert, resource.key, _body(resource), State.CREATING, plan)
+
+    def begin_update(self, resource: Resource, plan: int) -> None:
+        update = "UPDATE resources SET previous = body, body = ?, state = ?, plan = ? WHERE key = ?"
+        self._execute(update, _body(resource), State.UPDATING, plan, resource.key)
+
+    def revert_update(self, key: str) -> None:
+        update = "UPDATE resources SET body = previous, previous = NULL, state = ?, plan = NULL WHERE key = ?"
+        self._execute(update, State.READY, key)
+
+    def set_state(self, key: str, state: State, plan: int | None = None, problem: str | None = None) -> None:
+        update = "UPDATE resources SET state = ?, plan = ?, problem = ?, previous = NULL WHERE key = ?"
+        self._execute(update, state, plan, problem, key)
+
+    def remove(self, key: str) -> None:
+        self._execute("DELETE FROM resources WHERE key = ?", key)
+
+    def start_step(self, key: str, number: int, replaced: Any) -> None:
+        self._execute("INSERT INTO started_steps VALUES (?, ?, ?)", key, number, json.dumps(replaced))
+
+    def forget_step(self, key: str, number: int) -> None:
+        self._execute("DELETE FROM started_steps WHERE key = ? AND number = ?", key, number)
+
+    def started_steps(self, key: str) -> list[tuple[int, Any]]:
+        """Each one's number and what it replaced, the latest first."""
+        rows = self._execute("SELECT number, replaced FROM started_steps WHERE key = ? ORDER BY number DESC", key)
+        return [(number, json.loads(replaced)) for number, replaced in rows]
+
+    def _version(self) -> int:
+        return int(self._execute("PRAGMA user_version")[0][0])
+
+    def _execute(self, statement: str, *values: object) -> list[Any]:
+        with self._explained():
+            return self._db.execute(statement, values).fetchall()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.DatabaseError) as error:
+            raise NotReady(
+                f"Cannot use the ledger {self.path}: {getattr(error, 'strerror', error)}. Check its "
+                "permissions and its disk, restore it from a backup, or choose another --state-dir."
+            ) from error

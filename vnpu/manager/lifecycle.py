@@ -1,0 +1,82 @@
+"""Starting and stopping VMs, containers and programs. The ledger holds none of this state."""
+
+import os
+
+from vnpu.host import machine
+from vnpu.host.daemons import PACKAGE_FOLDER
+from vnpu.manager.core import Manager
+from vnpu.model.errors import BadInput, NotFound, VnpuError
+from vnpu.model.host import Domain
+from vnpu.model.records import Container, Slice, Vm, describe, key_of
+from vnpu.runtimes import domains
+from vnpu.runtimes.guest import Guest
+from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET
+
+
+def start_vm(manager: Manager, name: str) -> None:
+    """Start any domain. If vnpu made it, also wait for its guest and set that up."""
+    domain = _changeable(manager, name, must_run=False)
+    if manager.dry_run:
+        return
+    domains.start({"uri": manager.uri, "uuid": domain.uuid, "start": True})
+    resource = manager.ledger.resources().get(key_of("vm", domain.name))
+    if resource is not None and isinstance(resource.record, Vm) and resource.record.uuid == domain.uuid:
+        manager.journal.do(resource.key, next(step for step in resource.steps if step.action == "vm.guest"))
+
+
+def shut_down_vm(manager: Manager, name: str) -> None:
+    domain = _changeable(manager, name, must_run=True)
+    if not manager.dry_run:
+        domains.shut_down(manager.uri, domain.uuid)
+
+
+def destroy_vm(manager: Manager, name: str) -> None:
+    domain = _changeable(manager, name, must_run=True)
+    if not manager.dry_run:
+        domains.stop({"uri": manager.uri, "uuid": domain.uuid})
+
+
+def guest_of(manager: Manager, name: str) -> Guest:
+    return Guest(manager.uri, _changeable(manager, name, must_run=True).uuid)
+
+
+def locate_container(manager: Manager, name: str, vm_name: str | None) -> Container | Guest:
+    """This machine's container of that name, or else the guest that has one."""
+    if vm_name is not None:
+        return guest_of(manager, vm_name)
+    for container in manager.records(Container):
+        if container.name == name:
+            return container
+    homes = [vm.name for vm in manager.records(Vm) if any(inner.name == name for inner in vm.spec.containers)]
+    if not homes:
+        raise NotFound(f"There is no container '{name}'. See `vnpu container-list`, or name its VM with --vm.")
+    if len(homes) > 1:
+        raise BadInput(f"The VMs {', '.join(homes)} each have a container '{name}'. Choose one with --vm.")
+    return guest_of(manager, homes[0])
+
+
+def workload_environment(manager: Manager, name: str) -> dict[str, str]:
+    """The environment in which a program finds a slice, or in a guest a whole vNPU."""
+    domains.check_local(manager.uri)
+    slices = {granted.name: granted for granted in manager.records(Slice)}
+    if name not in slices and any(card.name == name for card in manager.found_cards):
+        socket = str(DEVICES_FOLDER / name / SLICE_SOCKET)
+    else:
+        granted = manager.record(Slice, name)
+        if granted.owner is not None:
+            raise VnpuError(f"The slice '{name}' belongs to the {describe(granted.owner)}. Run the program there.")
+        socket = granted.attachment.path
+    # So that any Python with numpy can import the runtime, without seeing vnpu's own libraries.
+    runtime = manager.layout.state / "runtime"
+    machine.link(runtime / "vnpu", PACKAGE_FOLDER)
+    python_path = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(runtime))))
+    return {**os.environ, "VNPU_SLICE": socket, "PYTHONPATH": python_path}
+
+
+def _changeable(manager: Manager, name: str, must_run: bool) -> Domain:
+    domains.check_local(manager.uri)
+    domain = domains.named(manager.uri, name)
+    if domain.running != must_run:
+        fix = f"Start it with `vnpu start {domain.name}`." if must_run else "There is nothing to start."
+        raise VnpuError(f"The VM '{domain.name}' is {domain.state}. {fix}")
+    return domain

@@ -1,0 +1,177 @@
+"""Cards, slices and containers as they stand. The keys of these rows are public JSON fields."""
+
+import logging
+import os
+from typing import Any
+
+from vnpu.manager.core import Manager
+from vnpu.model.driver import Reading
+from vnpu.model.errors import NotFound, VnpuError
+from vnpu.model.plan import Resource, State
+from vnpu.model.records import Card, Container, Slice, Vm, key_of
+from vnpu.model.units import percent
+from vnpu.planner.slices import Free
+from vnpu.runtimes import domains, podman
+from vnpu.runtimes.guest import Guest
+
+log = logging.getLogger(__name__)
+Row = dict[str, Any]
+_USAGE = ("sessions", "busy_seconds", "memory_used", "worker_pid", "worker_failures", "last_failure")
+
+
+def one(rows: list[Row], kind: str, name: str) -> Row:
+    for row in rows:
+        if name in (row["name"], row.get("address")):
+            return row
+    raise NotFound(f"There is no {kind} '{name}'. See `vnpu {kind}-list`.")
+
+
+def cards(manager: Manager) -> list[Row]:
+    resources, readings, granted = manager.ledger.resources(), manager.readings(), manager.records(Slice)
+    rows = []
+    for card in manager.cards():
+        own = [one for one in granted if one.card == card.name]
+        free = Free.left_of(card.memory, (one.grant for one in own if one.parent is None))
+        reading = readings.get(card.name, Reading())
+        problem = _ledger_problem(resources.get(key_of("card", card.name))) or reading.problem
+        row = {name: getattr(card, name) for name in ("name", "driver", "address", "numa_node", "policy")}
+        row |= {
+            "state": "unavailable" if problem else "available",
+            "problem": problem,
+            "cpus": list(card.cpus),
+        }
+        row |= {"memory": card.memory, "free_share": percent(free.share), "free_memory": free.memory}
+        row |= {"max_instances": card.max_instances, "slices": [one.name for one in own]}
+        rows.append(row | ({"sandbox": card.sandbox} if card.cpus else {}) | reading.details)
+    return rows
+
+
+def slices(manager: Manager) -> list[Row]:
+    resources, readings = manager.ledger.resources(), manager.readings()
+    granted = {r.record.name: r.record for r in resources.values() if isinstance(r.record, Slice)}
+    by_name = {card.name: card for card in manager.cards()}
+    return [
+        _slice(one, resources[key_of("slice", name)], by_name.get(one.card), readings.get(one.card), granted)
+        for name, one in granted.items()
+    ]
+
+
+def _slice(one: Slice, resource: Resource, card: Card | None, reading: Reading | None, others: dict[str, Slice]) -> Row:
+    reading = reading or Reading(problem="Its card is gone.")
+    use = reading.slices.get(one.name)
+    problem = _ledger_problem(resource) or reading.problem or (None if use else "Its card does not serve it.")
+    leases = {name: lease for name, lease in reading.slices.items() if name.startswith(one.name + "@")}
+    sessions = sum(part.get("sessions") or 0 for part in (use or {}, *leases.values()))
+    return {
+        "name": one.name,
+        "card": one.card,
+        "parent": one.parent,
+        "share": percent(one.grant.share),
+        "memory": one.grant.memory,
+        "state": "unavailable" if problem else "in-use" if sessions else "available",
+        "problem": problem,
+        "owner": one.owner,
+        "cdi_name": one.attachment.cdi_name,
+        "specification": {
+            "share_of_card": round(_part_of_card(one, others) * 100, 6),
+            "memory": one.grant.memory,
+            "via": one.grant.via,
+            "enforced_by": one.grant.enforced_by,
+        },
+        "topology": {
+            "host": os.uname().nodename,
+            "card": one.card,
+            "address": card.address if card else None,
+            "numa_node": card.numa_node if card else None,
+            "cpus": list(card.cpus) if card else [],
+            "attachment": one.attachment.kind,
+            "path": one.attachment.path,
+        },
+        "usage": _usage(use or {}),
+        "guest_slices": [
+            {"name": name.partition("@")[2], "share": percent(lease["share"]), "memory": lease["memory"]}
+            | {"parent": lease["parent"].partition("@")[2] or None, "usage": _usage(lease)}
+            for name, lease in leases.items()
+        ],
+    }
+
+
+def _usage(use: Row) -> Row:
+    return {key: use.get(key) for key in _USAGE}
+
+
+def _part_of_card(one: Slice, others: dict[str, Slice]) -> float:
+    return one.grant.share / 1000 * (_part_of_card(others[one.parent], others) if one.parent else 1)
+
+
+def _ledger_problem(resource: Resource | None) -> str | None:
+    if resource is None or resource.state == State.READY:
+        return None
+    return f"Quarantined: {resource.problem}" if resource.problem else f"A command is at work on it ({resource.state})."
+
+
+def vms(manager: Manager) -> list[Row]:
+    ours = {vm.uuid: vm for vm in manager.records(Vm)}
+    return [
+        {"name": domain.name, "uuid": domain.uuid, "state": domain.state, "managed": domain.uuid in ours}
+        | {"slices": [wanted.name for wanted in ours[domain.uuid].spec.slices] if domain.uuid in ours else []}
+        for domain in domains.list_all(manager.uri)
+    ]
+
+
+def containers(manager: Manager, vm_name: str | None = None) -> list[Row]:
+    """Those of one VM, or those of this machine and of every VM whose spec has any."""
+    if vm_name is not None:
+        return _guest_containers(manager.uri, domains.named(manager.uri, vm_name).uuid, vm_name)
+    own = manager.records(Container)
+    listing = podman.listing() if own else {}
+    rows = [_container(container, listing.get(container.podman_name, {})) for container in own]
+    for vm in manager.records(Vm):
+        try:
+            rows += _guest_containers(vm.uri, vm.uuid, vm.name) if vm.spec.containers else []
+        except VnpuError as error:
+            log.warning("Cannot list the containers of '%s': %s", vm.name, error)
+    return rows
+
+
+def _container(container: Container, found: Row) -> Row:
+    return {
+        "name": container.name,
+        "vm": None,
+        "slice": container.spec.slice.name if container.spec.slice else None,
+        "state": str(found.get("State", "missing")).lower(),
+        "exit_code": found.get("ExitCode") if found.get("Exited") else None,
+        "podman_name": container.podman_name,
+    }
+
+
+def _guest_containers(uri: str, uuid: str, vm_name: str) -> list[Row]:
+    guest = Guest(uri, uuid)
+    keys = ("name", "slice", "state", "exit_code", "podman_name")
+    rows = guest.report("container-list") if guest.running else []
+    return [{"vm": vm_name} | {key: row.get(key) for key in keys} for row in rows]
+
+
+def tree(manager: Manager) -> list[Row]:
+    """Each card, with what hangs from it as nested `children`."""
+    all_slices, all_containers = slices(manager), containers(manager)
+
+    def node(kind: str, row: Row, children: list[Row]) -> Row:
+        facts: Row = {key: row[key] for key in ("name", "share", "memory", "policy", "state") if key in row}
+        return {"kind": kind, **facts, "children": children}
+
+    def branch(row: Row, family: list[Row], vm: str | None) -> Row:
+        children = [branch(child, family, vm) for child in family if child["parent"] == row["name"]]
+        children += [node("container", c, []) for c in all_containers if (c["vm"], c["slice"]) == (vm, row["name"])]
+        kind, _, owner = (row.get("owner") or "").partition("/")
+        if kind == "vm":
+            leases = row["guest_slices"]
+            inside = [branch(lease, leases, owner) for lease in leases if lease["parent"] is None]
+            children.append(node("vm", {"name": owner}, inside))
+        return node("slice", row, children)
+
+    top = [row for row in all_slices if row["parent"] is None]
+    return [
+        node("card", card, [branch(row, all_slices, None) for row in top if row["card"] == card["name"]])
+        for card in cards(manager)
+    ]

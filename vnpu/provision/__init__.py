@@ -1,0 +1,1 @@
+"""Front ends that build on the manager: images, the demo and host checks."""

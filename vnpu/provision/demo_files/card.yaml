@@ -1,0 +1,2 @@
+cards:
+  - {name: npu0, emulated: {cpus: "$cpu", memory: 1GiB}, policy: fixed}

@@ -1,0 +1,126 @@
+"""Checks of the host, each with its fix. They change nothing."""
+
+import contextlib
+import importlib.util
+import os
+import pwd
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from vnpu.host import machine, sandbox, tools
+from vnpu.ledger.store import Ledger
+from vnpu.model.errors import NotReady, VnpuError
+from vnpu.model.layout import Layout
+from vnpu.model.plan import State
+from vnpu.model.records import describe
+from vnpu.runtimes import domains
+
+_OLDEST_LIBVIRT, _OLDEST_QEMU, _OLDEST_PODMAN = (9, 0), (7, 2), (4, 3)
+
+
+class Finding(NamedTuple):
+    check: str
+    status: str  # "ok"; "warning" if things work less well; "fail" if something cannot work.
+    detail: str
+
+
+class _Drawback(Exception):
+    pass
+
+
+def examine(layout: Layout, uri: str) -> list[Finding]:
+    checks: dict[str, Callable[[], str]] = {
+        "engine": _engine,
+        "sandbox": _sandbox,
+        "cpus": lambda: _cpus(layout),
+        "ledger": lambda: _ledger(layout),
+        "libvirt": lambda: _libvirt(uri),
+        "kvm": _kvm,
+        "disk-tools": lambda: ", ".join(tools.require(tool) for tool in ("qemu-img", "mksquashfs")),
+        "podman": _podman,
+        "confinement": lambda: _confinement(layout),
+    }
+    return [_run(name, check) for name, check in checks.items()]
+
+
+def _run(name: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(name, "ok", check())
+    except _Drawback as drawback:
+        return Finding(name, "warning", str(drawback))
+    except VnpuError as error:
+        return Finding(name, "fail", str(error))
+
+
+def _at_least(name: str, found: tuple[int, ...], oldest: tuple[int, int]) -> str:
+    text = f"{name} {'.'.join(map(str, found))}"
+    if found < oldest:
+        raise _Drawback(f"{text} is older than any that vnpu is tested with. Upgrade to {oldest[0]}.{oldest[1]}.")
+    return text
+
+
+def _engine() -> str:
+    if importlib.util.find_spec("onnxruntime") is None:
+        raise NotReady("Emulated cards need ONNX Runtime. Run `pip install onnxruntime`.")
+    return "ONNX Runtime is installed"
+
+
+def _sandbox() -> str:
+    sandbox.check()
+    return "workers get their own namespaces"
+
+
+def _cpus(layout: Layout) -> str:
+    count = len(machine.online_cpus(layout.sysfs))
+    if count < 2:
+        raise _Drawback("With one CPU, VMs overlap an emulated card. Use two or more for steady shares.")
+    return f"{count} online"
+
+
+def _ledger(layout: Layout) -> str:
+    with contextlib.closing(Ledger(layout.state, writable=False)) as ledger:
+        resources = ledger.resources()
+    for resource in resources.values():
+        if resource.state == State.QUARANTINED:
+            raise NotReady(f"The {describe(resource.key)} is quarantined: {resource.problem} Delete it again.")
+    return f"{len(resources)} resources in {layout.state}"
+
+
+def _libvirt(uri: str) -> str:
+    connection = domains.connection(uri)
+    with domains.explained("find QEMU; install qemu-system-x86 (qemu-kvm on Fedora)"):
+        versions = {"libvirt": connection.getLibVersion(), "QEMU": connection.getVersion()}
+    oldest = {"libvirt": _OLDEST_LIBVIRT, "QEMU": _OLDEST_QEMU}
+    found = [
+        _at_least(name, (number // 10**6, number // 1000 % 1000), oldest[name]) for name, number in versions.items()
+    ]
+    return f"{' and '.join(found)} at {uri}"
+
+
+def _kvm() -> str:
+    if not machine.has_kvm():
+        raise _Drawback("VMs are emulated, and slow. Turn on virtualization in the firmware or the outer hypervisor.")
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        raise _Drawback("This user cannot open /dev/kvm, so its VMs are emulated. Join the group kvm.")
+    return "VMs run at full speed"
+
+
+def _podman() -> str:
+    version = re.findall(r"\d+", tools.run("podman", "--version", timeout=30).stdout)
+    if not machine.is_root():
+        user, ranges = pwd.getpwuid(os.geteuid()).pw_name, Path("/etc/subuid")
+        if not ranges.exists() or not re.search(rf"^({re.escape(user)}|{os.geteuid()}):", ranges.read_text(), re.M):
+            raise _Drawback(f"{user} has no range in /etc/subuid, which most images need. See `usermod --add-subuids`.")
+    return _at_least("podman", tuple(map(int, version[:3])), _OLDEST_PODMAN)
+
+
+def _confinement(layout: Layout) -> str:
+    enforcing = layout.sysfs / "fs/selinux/enforce"
+    if enforcing.exists() and enforcing.read_text().strip() == "1":
+        raise _Drawback(
+            "SELinux is enforcing, and vnpu has no policy for it yet. If a VM or container cannot reach its "
+            "slice, `ausearch -m avc -ts recent | audit2allow` shows the rules that it needs."
+        )
+    return "no rule is needed: SELinux is not enforcing, and libvirt's AppArmor helper grants the socket"

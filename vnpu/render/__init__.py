@@ -1,0 +1,1 @@
+"""Domain XML and CDI files."""

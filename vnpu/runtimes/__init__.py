@@ -1,0 +1,13 @@
+"""libvirt and podman: define, start, stop."""
+
+from vnpu.model.plan import Action
+from vnpu.runtimes import domains, guest, podman, vm_folder
+
+ACTIONS = {
+    "vm.disk": Action("making its disk", vm_folder.make, vm_folder.remove, vm_folder.check_absent),
+    "vm.payload": Action("packing what it carries", vm_folder.pack_payload),
+    "vm.define": Action("defining its domain", domains.define, domains.undefine),
+    "vm.start": Action("starting", domains.start, domains.stop),
+    "vm.guest": Action("waiting for its guest, then setting it up", guest.set_up),
+    "container.run": Action("starting", podman.run, podman.remove, podman.check_absent),
+}
