@@ -29,10 +29,7 @@ _CGROUP_ALLOWANCE = MAX_SESSIONS * QUEUE_SIZE + 64 * MIB
 _WORKER_ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    # One heap that keeps a call's buffers for the next, instead of faulting them in each time.
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(32 * MIB),
-    "MALLOC_TRIM_THRESHOLD_": str(64 * MIB),
+    "MALLOC_ARENA_MAX": "1",  # What one thread frees, another can use.
 }
 
 

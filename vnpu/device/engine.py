@@ -26,9 +26,21 @@ _ELEMENT_TYPES = {
 _EXTENDED_BY_DECLARATION = {f"tensor({name.replace('_', '')})": name for name in EXTENDED}
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|Failed to allocate|Could not allocate|Cannot allocate memory")
 _ERROR_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _FATAL_ONLY = 4  # A tenant's errors go to the tenant, not into the card's log.
 
 onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+
+
+def fit_heap_to(memory: int) -> None:
+    """Keep a call's buffers for the next, but only those that are small beside the slice.
+
+    Faulting them in anew slows every call, while holes in the heap count against the slice's memory.
+    """
+    largest_kept = min(memory // 16, 32 << 20)  # glibc allows no more.
+    _LIBC.mallopt(_M_MMAP_THRESHOLD, largest_kept)
+    _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * largest_kept)
 
 
 @contextmanager

@@ -117,6 +117,7 @@ class Worker:
         if not order:
             raise SystemExit
         self._memory = documents.decode(order)["memory"]
+        engine.fit_heap_to(self._memory)
         if descriptors:
             peer = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptors[0])
             client = Client(Channel(peer, descriptors[1], Side.CARD))

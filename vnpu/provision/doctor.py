@@ -5,6 +5,7 @@ import importlib.util
 import os
 import pwd
 import re
+import stat
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -100,6 +101,11 @@ def _libvirt(uri: str) -> str:
 
 
 def _kvm() -> str:
+    if machine.is_root() and os.path.exists("/dev/kvm") and not os.stat("/dev/kvm").st_mode & stat.S_IWGRP:
+        raise _Drawback(
+            "Only root may open /dev/kvm, so VMs are emulated, and a libvirtd that sees it is very slow. "
+            "Give it to the group kvm with mode 660, as udev does, and restart libvirtd."
+        )
     if not machine.has_kvm():
         raise _Drawback("VMs are emulated, and slow. Turn on virtualization in the firmware or the outer hypervisor.")
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):

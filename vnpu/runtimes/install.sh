@@ -20,7 +20,7 @@ if [ -f "$home/digest" ] && [ "$(cat "$here/digest")" = "$(cat "$home/digest")" 
 fi
 
 mkdir -p "$home" "$root/usr/local/bin"
-rm -rf "$home/digest" "$home/lib"
+rm -rf "$home/digest" "${home:?}/lib"
 cp -R "$here/lib" "$home/lib"
 
 cat > "$root/usr/local/bin/vnpu" <<'END'

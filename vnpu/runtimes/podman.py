@@ -20,7 +20,7 @@ from vnpu.render import cdi
 
 _LABEL = "local.vnpu.digest"
 _TIMEOUT = 180
-_PODMAN_DEFAULT_LIMIT = 1 << 20
+_MOST_FILES = 1 << 20
 
 
 @functools.cache
@@ -36,11 +36,13 @@ def global_options() -> tuple[str, ...]:
 
 def limit_options() -> list[str]:
     """podman asks for very high limits, which fails where even root cannot raise its own."""
+    most_processes = int(Path("/proc/sys/kernel/pid_max").read_text())  # podman lowers its own limit to this.
+    ceilings = {"nofile": (resource.RLIMIT_NOFILE, _MOST_FILES), "nproc": (resource.RLIMIT_NPROC, most_processes)}
     options = []
-    for name, limit in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)):
+    for name, (limit, ceiling) in ceilings.items():
         hard = resource.getrlimit(limit)[1]
-        if 0 <= hard < _PODMAN_DEFAULT_LIMIT:
-            options.append(f"--ulimit={name}={hard}:{hard}")
+        value = ceiling if hard == resource.RLIM_INFINITY else min(hard, ceiling)
+        options.append(f"--ulimit={name}={value}:{value}")
     return options
 
 

@@ -1,0 +1,29 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Before ONNX Runtime is imported.
+for inherited in ("VNPU_SLICE", "VNPU_STATE_DIR", "VNPU_SYSFS_ROOT", "LIBVIRT_DEFAULT_URI"):
+    os.environ.pop(inherited, None)
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from tests.support.machine import sandboxed_host  # noqa: E402
+
+settings.register_profile(
+    "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=2000)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def host():
+    """A state folder of its own, checked for leaks afterwards."""
+    with sandboxed_host() as one:
+        yield one
+
+
+@pytest.fixture(scope="module")
+def shared_host():
+    with sandboxed_host() as one:
+        yield one

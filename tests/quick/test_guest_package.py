@@ -1,0 +1,25 @@
+"""The guest package, installed offline into a folder that plays a mounted image."""
+
+import subprocess
+import sys
+
+
+def test_it_installs_offline_and_runs_on_the_standard_library_alone(host, tmp_path):
+    image = tmp_path / "image"
+    for folder in ("usr/bin", "usr/lib/python3/dist-packages", "etc/systemd/system"):
+        (image / folder).mkdir(parents=True)
+    host.run("guest-package", tmp_path / "package")
+    install = [tmp_path / "package/install.sh", image]
+    refused = subprocess.run(install, capture_output=True, text=True)
+    assert (refused.returncode, "Python 3.11" in refused.stderr) == (5, True)
+
+    (image / "usr/bin/python3").touch()
+    subprocess.run(install, check=True)
+    assert (image / "etc/systemd/system/multi-user.target.wants/vnpu-agent.service").exists()
+    assert str((image / "usr/lib/python3/dist-packages/vnpu").readlink()) == "/opt/vnpu/lib/vnpu"
+    launcher = (image / "usr/local/bin/vnpu").read_text().replace("/opt/vnpu", f"{image}/opt/vnpu")
+    host.card(a=(10, "64MiB"))
+    spec = host.spec({"slices": [{"name": "b", "share": 20}]})
+    for command, said in [(["apply", spec], "Created slice 'b'"), (["slice-list"], "20%"), (["tree"], "slice b")]:
+        bare = [sys.executable, "-IS", "-c", launcher, "--state-dir", host.layout.state, *command]
+        assert said in subprocess.run(bare, stdout=subprocess.PIPE, text=True, check=True).stdout

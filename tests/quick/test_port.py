@@ -1,0 +1,160 @@
+"""A real port and card, with this test playing QEMU and a guest that may be hostile."""
+
+import mmap
+import os
+import select
+import socket
+import struct
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.machine import eventually
+from tests.support.models import NEGATE, assert_works
+from vnpu.agent.link import Link
+from vnpu.drivers import DRIVERS
+from vnpu.manager import Manager
+from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
+from vnpu.model.spec import SliceSpec
+from vnpu.model.units import MIB
+from vnpu.planner.draft import Draft
+from vnpu.planner.slices import put_slice
+from vnpu.wire import sockets
+from vnpu.wire.ring import HEADER_SIZE, QUEUE_SIZE
+from vnpu.wire.window import MAX_LEASES, PAGE_SIZE, Identity
+
+
+class PlayedGuest:
+    """Takes ivshmem's greeting as QEMU does, and offers the agent's Link what its PCI driver would."""
+
+    def __init__(self, path):
+        self.qemu = sockets.connect(path, 10)
+        greeting = [socket.recv_fds(self.qemu, 8, 1)[:2] for _ in range(5)]
+        assert [struct.unpack("<q", number)[0] for number, _ in greeting] == [0, 1, -1, 0, 1]
+        self._descriptors = memory, self._doorbell, self.interrupt = [passed[0] for _, passed in greeting[2:]]
+        self.window = memoryview(mmap.mmap(memory, 0))
+        self.link = Link(self, Identity.unpack(bytes(self.window[:PAGE_SIZE])))
+
+    def ring_doorbell(self):
+        os.eventfd_write(self._doorbell, 1)
+
+    def clear_interrupt(self):
+        os.eventfd_read(self.interrupt)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.qemu.close()
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+
+
+@pytest.fixture(scope="module")
+def card(shared_host):
+    shared_host.card(neighbour=(50, "256MiB"))
+    manager = Manager(shared_host.layout, "qemu:///system")
+    draft = Draft(manager.observe(ask_libvirt=False), DRIVERS)
+    put_slice(draft, SliceSpec("held", "npu0", share=500, memory=256 * MIB), owner="vm/played")
+    manager.journal.carry_out(draft.plan)
+    return shared_host
+
+
+@pytest.fixture
+def plug(card):
+    return lambda: PlayedGuest(card.layout.port_folder("held") / "ivshmem.sock")
+
+
+def lease(name, share=10, memory=MIB, parent=None):
+    return {"name": name, "share": share, "memory": memory, "parent": parent}
+
+
+def leases_on(card):
+    return [(one["name"], one["share"]) for one in card.json("slice-info", "held")["guest_slices"]]
+
+
+def test_leases_last_until_the_guest_resets_or_goes(card, plug):
+    with plug() as guest:
+        assert guest.link.window.identity[:2] == ("held", 256 * MIB)
+        guest.link.call("set_leases", leases=[lease("x", 600, 2 * MIB), lease("y", 500, parent="x")])
+        assert leases_on(card) == [("x", 60), ("y", 50)]
+        assert set(guest.link.call("status")["slices"]) == {"x", "y"}
+        guest.link.reset()
+        assert leases_on(card) == []
+        guest.link.call("set_leases", leases=[lease("z")])
+    eventually(lambda: leases_on(card) == [])
+
+
+@pytest.mark.parametrize(
+    ("leases", "error"),
+    [
+        ([lease("x", 600), lease("y", 500)], DoesNotFit),
+        ([lease("x", memory=257 * MIB)], DoesNotFit),
+        ([lease(f"n{n}") for n in range(MAX_LEASES + 1)], DoesNotFit),
+        ([lease("x", -500), lease("y", 1500)], BadInput),
+        ([lease("x", parent="neighbour")], BadInput),
+        ([lease("x", parent="x")], BadInput),
+        ([lease("x"), lease("x")], BadInput),
+        ([lease("../neighbour")], BadInput),
+    ],
+)
+def test_a_guest_divides_only_what_it_holds(card, plug, leases, error):
+    with plug() as guest:
+        with pytest.raises(error):
+            guest.link.call("set_leases", leases=leases)
+        assert guest.link.call("status")["slices"] == {}
+
+
+def test_a_guest_opens_only_its_own_slices_and_queues(plug):
+    with plug() as guest:
+        with pytest.raises(NotFound):
+            guest.link.call("open", queue=1, slice="neighbour")
+        for queue, name in [(1, "../neighbour"), (0, None), (63, None), (-1, None)]:
+            with pytest.raises(BadInput):
+                guest.link.call("open", queue=queue, slice=name)
+        assert guest.link.call("open", queue=62, slice=None) == {"parts": []}
+
+
+def test_each_qemu_gets_a_clean_window_and_a_second_is_turned_away(card, plug):
+    with plug() as first:
+        first.link.reset()
+        first.window[-6:] = b"secret"
+        with sockets.connect(card.layout.port_folder("held") / "ivshmem.sock", 10) as second:
+            assert second.recv(8) == b""
+        first.link.call("ping")
+    with plug() as later:
+        assert later.window[-6:] == bytes(6)
+    assert (card.layout.port_folder("held") / "ivshmem.sock").stat().st_mode & 0o077 == 0
+
+
+def test_an_agent_refuses_a_device_that_is_too_new(plug):
+    with plug() as guest, pytest.raises(NotReady, match="guest package"):
+        Link(guest, guest.link.window.identity._replace(oldest_version=2, newest_version=3))
+
+
+places = st.sampled_from([0, 128, *(PAGE_SIZE + q * QUEUE_SIZE + at for q in (0, 1) for at in (0, 192, HEADER_SIZE))])
+
+
+@settings(max_examples=settings.default.max_examples // 2)
+@given(st.lists(st.tuples(places, st.binary(min_size=1, max_size=40)), min_size=1, max_size=6))
+def test_garbage_in_the_window_harms_only_its_guest(card, writes):
+    neighbour = card.session("neighbour", NEGATE)
+    with PlayedGuest(card.layout.port_folder("held") / "ivshmem.sock") as guest:
+        guest.link.call("open", queue=1, slice=None)
+        for offset, garbage in writes:
+            guest.window[offset : offset + len(garbage)] = garbage
+            guest.ring_doorbell()
+            select.select([guest.interrupt], [], [], 0.002)
+        guest.link.reset()
+        assert guest.link.call("status")["slices"] == {}
+    assert neighbour._connection.alive()
+    assert_works(neighbour)
+
+
+def test_an_unknown_request_is_refused_and_the_link_lives(plug):
+    with plug() as guest:
+        for request in ({"op": "format"}, {"op": "open", "queue": "1"}, {"op": "set_leases", "leases": [7]}):
+            with pytest.raises(VnpuError, match=r"unknown here|missing or is not"):
+                guest.link.call(**request)
+        assert guest.link.up

@@ -1,0 +1,123 @@
+"""Spec files, and the values in them."""
+
+import json
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.machine import CHECKOUT
+from vnpu.host.spec_file import load_spec
+from vnpu.model import units
+from vnpu.model.codec import from_plain, to_plain
+from vnpu.model.errors import BadInput
+from vnpu.model.spec import Image, SliceSpec, Spec, Volume
+
+EXAMPLE = "name: example\n" + (CHECKOUT / "domains/sliced.yaml").read_text()
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(content):
+        (tmp_path / "spec").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_spec(tmp_path / "spec")
+
+    return write_and_load
+
+
+def test_a_spec_reads_as_written(load):
+    spec = load(EXAMPLE)
+    assert (spec.cards[0].cpus, spec.vms[0].memory) == ((3,), 2 << 30)
+    assert spec.vms[0].containers[0].slice == SliceSpec("web", parent="a", share=500, memory=512 << 20)
+    assert (spec.containers[0].env, spec.containers[0].image) == ({"BATCH_SIZE": "8"}, Image("name", "app"))
+    assert from_plain(Spec, json.loads(json.dumps(to_plain(spec)))) == spec
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        EXAMPLE.encode("utf-8-sig"),
+        EXAMPLE.encode("utf-16"),
+        EXAMPLE.replace("\n", "\r\n"),
+        EXAMPLE.replace("GiB", " gib").replace("share: 50", "share: 50.0%"),
+        json.dumps(yaml.safe_load(EXAMPLE), indent="\t"),
+    ],
+    ids=["bom", "utf-16", "crlf", "spelling", "json"],
+)
+def test_however_it_was_saved(load, saved):
+    assert load(saved) == load(EXAMPLE)
+
+
+def test_paths_are_relative_to_the_spec_and_text_stays_text(load, tmp_path):
+    (tmp_path / "root").mkdir()
+    (container,) = load(
+        "containers: [{name: c, image: root, command: echo 'a b' no, env: {A: no, B: 010}, ports: [22:22],"
+        " volumes: ['./in:/in:ro', 'cache:/cache']}]"
+    ).containers
+    assert container.image == Image("folder", str(tmp_path / "root"))
+    assert container.volumes == (Volume(str(tmp_path / "in"), "/in", True), Volume("cache", "/cache"))
+    assert (container.command, container.env) == (("echo", "a b", "no"), {"A": "no", "B": "010"})
+    assert container.ports == ("22:22",)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "is empty"),
+        (b"\xff\x00\xfe", "not text"),
+        ("vms: [", "not valid YAML"),
+        ("- a", "Expected a mapping"),
+        ("vms: {name: a}", "Expected a list"),
+        ("vms:\n- name: a\n  vcpu: 2", "line 3: The key 'vcpu' is unknown. Did you mean 'vcpus'"),
+        ("vms:\n- name: a\n  name: b", "line 3: The key 'name' is repeated"),
+        ("vms:\n- vcpus: 2", "'name' is missing"),
+        ("vms:\n- {name: a, memory: lots}", "line 2: 'lots' is not a size"),
+        ("vms:\n- {name: a, vcpus: 0}", "whole number"),
+        ("vms:\n- {name: a, containers: [{name: c, image: app}]}", "need an `image`"),
+        ("slices: [{name: a, card: x}]", "'share' is missing"),
+        ("slices: [{name: a, card: x, from: y, share: 1}]", "Keep one"),
+        ("containers: [{name: c, image: app, volumes: [data]}]", "SOURCE:/TARGET"),
+        ("containers: [{name: c, image: app, env: [SECRET]}]", "does not set a variable"),
+        ("containers: [{name: c, image: .}]", "Add `command`"),
+        pytest.param("[" * 5000, "nested too deeply", id="deep"),
+        pytest.param("#" * (2 << 20), "over 1MiB", id="large"),
+        pytest.param(
+            "containers: [&c {name: c, image: app, command: [" + "a," * 500 + "]}" + ",*c" * 500 + "]",
+            "expands to over",
+            id="aliases",
+        ),
+    ],
+)
+def test_a_bad_spec_is_explained(load, text, said):
+    with pytest.raises(BadInput, match=said):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("512M", 512 << 20), ("4GiB", 4 << 30), ("2GB", 2 * 10**9), ("1.5g", 3 << 29), ("2048 KiB", 2 << 20)],
+)
+def test_sizes_are_as_in_libvirt(text, size):
+    assert units.parse_size(text) == size
+
+
+@given(st.sets(st.integers(0, 40), min_size=1), st.integers(1, 1000))
+def test_what_is_printed_reads_back(cpus, share):
+    assert set(units.parse_cpus(units.format_cpus(cpus))) == cpus
+    assert units.parse_share(units.format_share(share)) == share
+
+
+@pytest.mark.parametrize(
+    ("parse", "texts"),
+    [
+        (units.parse_size, ["", "-1G", "1X", "1e9", "nan", "4"]),
+        (units.parse_share, ["0", "100.1", "12.55", "-5", "half"]),
+        (units.parse_cpus, ["", "3-1", "0-99999999", "1,^1", "a"]),
+        (units.parse_name, ["", "-a", "a/b", "a@b", "a\n", "..", "a" * 49]),
+    ],
+)
+def test_bad_values_are_refused(parse, texts):
+    for text in texts:
+        with pytest.raises(BadInput):
+            parse(text)

@@ -1,0 +1,72 @@
+"""Small ONNX models for tests."""
+
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+FLOAT = TensorProto.FLOAT
+
+
+def build(nodes, inputs, outputs, weights=()):
+    """Inputs and outputs are (name, element type, shape)."""
+    sides = [[helper.make_tensor_value_info(*value) for value in side] for side in (inputs, outputs)]
+    graph = helper.make_graph(nodes, "test", *sides, list(weights))
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+
+
+def single(op, element=FLOAT, result=None, **attributes):
+    node = helper.make_node(op, ["x"], ["y"], **attributes)
+    return build([node], [("x", element, None)], [("y", result or element, None)]).SerializeToString()
+
+
+def dense(rows, columns):
+    """y = x @ seeded weights, which take 4 * rows * columns bytes."""
+    weights = np.random.default_rng(1).random((rows, columns), np.float32)
+    node = helper.make_node("MatMul", ["x", "w"], ["y"])
+    ends = [("x", FLOAT, ["n", rows])], [("y", FLOAT, ["n", columns])]
+    return build([node], *ends, [numpy_helper.from_array(weights, "w")])
+
+
+def filler():
+    """Makes as many ones as it is asked for, and returns the largest."""
+    one = numpy_helper.from_array(np.ones(1, np.float32))
+    nodes = [
+        helper.make_node("ConstantOfShape", ["count"], ["ones"], value=one),
+        helper.make_node("ReduceMax", ["ones"], ["y"]),
+    ]
+    return build(nodes, [("count", TensorProto.INT64, [1])], [("y", FLOAT, None)]).SerializeToString()
+
+
+def spinner():
+    """Computes for as many rounds as it is asked for."""
+    body = helper.make_graph(
+        [helper.make_node("Identity", ["go"], ["again"]), helper.make_node("Sin", ["before"], ["after"])],
+        "round",
+        [
+            helper.make_tensor_value_info("round", TensorProto.INT64, []),
+            helper.make_tensor_value_info("go", TensorProto.BOOL, []),
+            helper.make_tensor_value_info("before", FLOAT, [4096]),
+        ],
+        [
+            helper.make_tensor_value_info("again", TensorProto.BOOL, []),
+            helper.make_tensor_value_info("after", FLOAT, [4096]),
+        ],
+    )
+    start = numpy_helper.from_array(np.ones(4096, np.float32), "start")
+    loop = helper.make_node("Loop", ["rounds", "", "start"], ["y"], body=body)
+    return build([loop], [("rounds", TensorProto.INT64, [])], [("y", FLOAT, [4096])], [start]).SerializeToString()
+
+
+def directly(model, feed, names=None):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]).run(names, feed)
+
+
+NEGATE = single("Neg")
+
+
+def assert_works(session):
+    """For a session of NEGATE."""
+    x = np.random.default_rng().random(5, np.float32)
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], -x)

@@ -1,0 +1,103 @@
+"""Programs that tests run in containers and guests, and the means to check what they print."""
+
+import json
+import subprocess
+
+import numpy as np
+
+from tests.support import models
+from vnpu.provision import sample_model
+from vnpu.runtimes import podman
+
+PROGRAMS = {
+    # Classifies once, and says what it can see.
+    "classify.py": """
+import json, os, numpy as np
+from vnpu.runtime import InferenceSession
+(scores,) = InferenceSession("/job/classifier.onnx").run(None, {"image": np.load("/job/image.npy")})
+sockets = [os.path.join(at, "slice.sock") for at, _, files in os.walk("/run") if "slice.sock" in files]
+print(json.dumps({"scores": scores.tolist(), "sockets": sockets, "env": dict(os.environ)}))
+""",
+    # Calls for ever, and prints how each call went.
+    "steady.py": """
+import itertools, time, numpy as np
+from vnpu.runtime import InferenceSession, VnpuError
+session = InferenceSession("/job/negate.onnx")
+for n in itertools.count():
+    try:
+        assert session.run(None, {"x": np.float32([n])})[0] == -n
+        print("ok", n, flush=True)
+    except VnpuError:
+        print("failed", n, flush=True)
+    time.sleep(0.5)
+""",
+    # Moves so many MiB each way, then makes each kind of mistake.
+    "strain.py": """
+import sys, numpy as np
+from vnpu.runtime import *
+session = InferenceSession("/job/negate.onnx")
+x = np.arange(int(sys.argv[1]) << 18, dtype=np.int32).view(np.float32)
+assert np.array_equal(session.run(None, {"x": x})[0].view(np.uint32) ^ np.uint32(1 << 31), x.view(np.uint32))
+for mistake in (
+    lambda: InferenceSession(b"corrupt"),
+    lambda: session.run(None, {"x": np.ones(2, np.int8)}),
+    lambda: InferenceSession("/job/filler.onnx").run(None, {"count": [1 << 29]}),
+):
+    try:
+        mistake()
+    except VnpuError as error:
+        print(type(error).__name__)
+print(session.run(None, {"x": [2]})[0][0])
+""",
+    "spin.py": """
+import numpy as np
+from vnpu.runtime import InferenceSession
+InferenceSession("/job/spinner.onnx").run(None, {"rounds": np.array(1 << 40)})
+""",
+}
+STRAIN_OUTPUT = "BadInput\nBadInput\nDoesNotFit\n-2.0\n"
+
+
+def write_job(folder):
+    folder.mkdir()
+    for name, text in PROGRAMS.items():
+        (folder / name).write_text(text)
+    built = {"classifier": sample_model.model(), "negate": models.NEGATE}
+    for name, model in (built | {"filler": models.filler(), "spinner": models.spinner()}).items():
+        (folder / f"{name}.onnx").write_bytes(model)
+    np.save(folder / "image.npy", sample_model.images(7))
+    return folder
+
+
+def classified(printed):
+    """What classify.py printed, once its scores are found equal to ONNX Runtime's own."""
+    report = json.loads(printed)
+    np.testing.assert_array_equal(np.float32(report["scores"]), sample_model.run_directly(sample_model.images(7)))
+    return report
+
+
+def run_podman(*arguments, check=True):
+    command = ["podman", *podman.global_options(), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert not check or done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def container(images, name, program, wanted, **more):
+    return {
+        "name": name,
+        "image": str(images.container_root),
+        "command": ["python3", f"/job/{program}"],
+        "volumes": ["./job:/job:ro"],
+        "slice": wanted,
+    } | more
+
+
+def vm(images, name, **more):
+    boot = {key: str(getattr(images, key)) for key in ("image", "kernel", "initrd", "cmdline")}
+    return {"name": name, "memory": "1536MiB", **boot, **more}
+
+
+def output_of(host, name):
+    assert host.run("container-wait", name).stdout == "0\n", host.run("container-logs", name)
+    return host.run("container-logs", name).stdout

@@ -1,0 +1,30 @@
+import os
+import subprocess
+
+import pytest
+
+from tests.support.workloads import run_podman
+from vnpu.host.machine import find_layout
+from vnpu.provision.images import ensure
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.fixture(scope="session")
+def images():
+    return ensure(find_layout().cache, print)
+
+
+@pytest.fixture(scope="session")
+def own_image(images, tmp_path_factory):
+    """A user's image in podman's store, with a command, a user and a PYTHONPATH of its own."""
+    name, tarball = f"localhost/vnpu-test-{os.getpid()}", tmp_path_factory.mktemp("image") / "root.tar"
+    subprocess.run(["tar", "--create", "--file", tarball, "--directory", images.container_root, "."], check=True)
+    changes = ['CMD ["python3", "/job/classify.py"]', "ENV PYTHONPATH=/own/lib", "ENV PATH=/usr/bin", "USER 1234"]
+    run_podman("import", *(f"--change={change}" for change in changes), tarball, name)
+    tarball.unlink()
+    yield name
+    run_podman("rmi", name)

@@ -1,0 +1,97 @@
+"""The `container` mode, with real podman."""
+
+import os
+
+import pytest
+
+from tests.support.machine import eventually, kill
+from tests.support.workloads import classified, container, output_of, run_podman, write_job
+from vnpu.runtimes import podman
+
+QUARTER = {"card": "npu0", "share": 25, "memory": "128MiB"}
+
+
+@pytest.fixture
+def card(host):
+    host.card(neighbour=(25, "128MiB"))
+    write_job(host.folder / "job")
+    return host
+
+
+def test_a_container_sees_its_own_slice_and_no_other(card, images):
+    before = sorted(images.container_root.iterdir())
+    spec = card.spec({"containers": [container(images, "c", "classify.py", QUARTER, env={"GREETING": "a b=c"})]})
+    assert card.json("apply", spec)["changed"]
+    report = classified(output_of(card, "c"))
+    assert (report["sockets"], report["env"]["GREETING"]) == (["/run/vnpu/devices/c/slice.sock"], "a b=c")
+    assert not card.json("apply", spec)["changed"]
+    assert [(row["name"], row["state"], row["exit_code"]) for row in card.json("container-list")] == [
+        ("c", "exited", 0)
+    ]
+    assert "belongs to the container 'c'" in card.run("exec", "c", "--", "true", status=1).stderr
+    card.run("delete", spec)
+    assert card.layout.podman_name("c") not in podman.listing()
+    assert card.names("slice-list") == ["neighbour"]
+    assert sorted(images.container_root.iterdir()) == before
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="podman 4 reads CDI files from root's folders only")
+def test_podman_run_by_hand(card, images):
+    device = card.json("slice-info", "neighbour")["cdi_name"]
+    options = [
+        "--rm",
+        "--network=none",
+        *podman.limit_options(),
+        f"--volume={card.folder}/job:/job:ro",
+        f"--device={device}",
+    ]
+    script = "python3 /job/classify.py && ! rm /run/vnpu/devices/*/slice.sock && ! touch /opt/vnpu/runtime/vnpu/x"
+    classified(run_podman("run", *options, "--rootfs", f"{images.container_root}:O", "sh", "-c", script))
+
+
+@pytest.mark.parametrize("form", ["name", "archive"])
+def test_a_users_own_image(card, images, own_image, form):
+    if form == "archive":
+        podman.save(own_image, card.folder / "image.tar")
+    image = own_image if form == "name" else "image.tar"
+    card.run("apply", card.spec({"containers": [container(images, "c", "", QUARTER, image=image, command=None)]}))
+    assert classified(output_of(card, "c"))["env"]["PYTHONPATH"].startswith("/own/lib:")
+
+
+def test_a_changed_container_is_replaced_and_a_failed_change_is_taken_back(card, images):
+    (card.folder / "out").mkdir()
+
+    def apply(status=0, **changes):
+        wanted = container(images, "c", "", QUARTER, volumes=["./out:/out"], **changes)
+        return card.run("apply", card.spec({"containers": [wanted]}), status=status)
+
+    for word in ("one", "two"):
+        apply(command=["sh", "-c", f"echo {word} | tee /out/word"])
+        assert output_of(card, "c") == (card.folder / "out/word").read_text() == f"{word}\n"
+    assert "/no/such/program" in apply(1, command=["/no/such/program"]).stderr
+    assert output_of(card, "c") == "two\n"
+
+
+@pytest.mark.parametrize(("changes", "status"), [({"image": "no-such-image"}, 3), ({"command": ["/no/such"]}, 1)])
+def test_a_container_that_cannot_start_leaves_nothing(card, images, changes, status):
+    card.run("apply", card.spec({"containers": [container(images, "c", "", QUARTER, **changes)]}), status=status)
+    assert card.names("slice-list") == ["neighbour"]
+    assert card.layout.podman_name("c") not in podman.listing()
+
+
+def test_a_container_carries_on_through_kills_and_can_be_stopped(card, images):
+    card.run("apply", card.spec({"containers": [container(images, "c", "steady.py", QUARTER)]}))
+
+    def lines():
+        return card.run("container-logs", "c").stdout.splitlines()
+
+    eventually(lines)
+    for role in ("worker_pid", "scheduler_pid", "supervisor_pid"):
+        kill((card.usage("c") | card.json("card-info", "npu0"))[role])
+        count = len(lines())
+        eventually(lambda count=count: any(line.startswith("ok") for line in lines()[count + 1 :]))
+    assert [int(line.split()[1]) for line in lines()][:6] == list(range(6))
+    assert sum(line.startswith("failed") for line in lines()) <= 2
+    for command, state in [(("container-stop", "--time=0"), "exited"), (("container-start",), "running")]:
+        card.run(*command, "c")
+        assert card.json("container-list")[0]["state"] == state

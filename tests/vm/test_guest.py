@@ -1,0 +1,144 @@
+"""One guest behind an IOMMU, shared by every test here: the `vm` and `vm-container` modes."""
+
+import hashlib
+import json
+import os
+import time
+
+import pytest
+from lxml import etree
+
+from tests.support import workloads
+from tests.support.machine import CARD_CPU, card_spec, eventually, kill, processes_naming
+from tests.support.workloads import classified, container, output_of
+
+VM = f"vnpu-test-guest-{os.getpid()}"
+
+
+def digest(path):
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@pytest.fixture(scope="module")
+def host(shared_host, images, own_image):
+    workloads.write_job(shared_host.folder / "job")
+    (shared_host.folder / "data").mkdir()
+    (shared_host.folder / "data/note").write_text("from the host")
+    own = container(images, "own", "", {"from": "c"}, image=own_image, command=None, env={"GREETING": "hello"})
+    steady = container(images, "steady", "steady.py", {"from": "b", "share": 50})
+    steady["volumes"].append("./data:/data")
+    sizes = {"a": (40, "512MiB"), "b": (20, "128MiB"), "c": (20, "128MiB")}
+    slices = [
+        {"name": name, "card": "npu0", "share": share, "memory": memory} for name, (share, memory) in sizes.items()
+    ]
+    guest = workloads.vm(images, VM, slices=slices, files=["./job:/job"], containers=[own, steady])
+    neighbour = {"name": "neighbour", "card": "npu0", "share": 20}
+    image_before = digest(images.image), images.image.stat().st_uid
+    shared_host.run("apply", shared_host.spec({"cards": [card_spec()], "slices": [neighbour], "vms": [guest]}))
+    yield shared_host
+    shared_host.run("delete", shared_host.folder / "spec.yaml")
+    assert VM not in [row["name"] for row in shared_host.json("list", "--all")]
+    assert (digest(images.image), images.image.stat().st_uid) == image_before
+
+
+def inside(host, *command, status=0):
+    return host.run("guest-exec", VM, "--", *command, status=status)
+
+
+def steady_lines(host):
+    return host.run("container-logs", "steady").stdout.splitlines()
+
+
+def test_vm_mode_is_woken_by_the_interrupt(host):
+    classified(inside(host, "env", "VNPU_SLICE=a", "python3", "/job/classify.py").stdout)
+    cards = json.loads(inside(host, "vnpu", "card-list", "--json").stdout)
+    assert [(card["name"], card["memory"] >> 20, card["wakeup"]) for card in cards] == [
+        ("a", 512, "interrupt"),
+        ("b", 128, "interrupt"),
+        ("c", 128, "interrupt"),
+    ]
+    (line,) = (row for row in inside(host, "cat", "/proc/interrupts").stdout.splitlines() if cards[0]["address"] in row)
+    assert "vfio-msix" in line
+    assert int(line.split()[1]) >= cards[0]["interrupts"] > 2
+
+
+def test_vm_container_mode_with_a_users_image_carried_in(host):
+    report = classified(output_of(host, "own"))
+    assert (report["sockets"], report["env"]["GREETING"]) == (["/run/vnpu/devices/own/slice.sock"], "hello")
+    script = "podman exec vnpu-steady sh -c 'cat /data/note; echo changed > /data/note'"
+    assert inside(host, "sh", "-c", script).stdout == (host.folder / "data/note").read_text() == "from the host"
+
+
+def test_the_host_sees_the_whole_tree(host):
+    rows = {row["name"]: (row["vm"], row["state"]) for row in host.json("container-list")}
+    assert rows["steady"] == (VM, "running")
+    (branch,) = (child for child in host.json("tree")[0]["children"] if child["name"] == "b")
+    path = []
+    while branch["children"]:
+        (branch,) = branch["children"]
+        path.append((branch["kind"], branch["name"]))
+    assert path == [("vm", VM), ("slice", "steady"), ("container", "steady")]
+
+
+def test_applying_again_changes_nothing(host):
+    assert not host.json("apply", host.folder / "spec.yaml")["changed"]
+
+
+def test_qemu_keeps_off_the_cards_cpu_and_has_no_network(host):
+    domain = etree.fromstring(host.run("dumpxml", VM).stdout)
+    assert domain.find("devices/interface") is None
+    (qemu,) = processes_naming(f"guest={VM},")
+    assert not any(CARD_CPU in os.sched_getaffinity(int(thread)) for thread in os.listdir(f"/proc/{qemu}/task"))
+
+
+def test_a_tensor_larger_than_the_window_and_clear_errors(host):
+    assert inside(host, "vnpu", "exec", "a", "--", "python3", "/job/strain.py", "130").stdout == workloads.STRAIN_OUTPUT
+
+
+def test_a_guest_cuts_its_own_slice_and_the_host_enforces_it(host):
+    inside(host, "vnpu", "slice-create", "half", "--card", "a", "--share", "50", "--memory", "64M")
+    refusal = inside(host, "vnpu", "slice-create", "more", "--card", "a", "--share", "60", status=4).stderr
+    assert "50% and 448MiB free" in refusal
+    inside(host, "sh", "-c", "vnpu exec half -- python3 /job/spin.py > /tmp/spin.log 2>&1 &")
+
+    def used():
+        return host.json("slice-info", "a")["guest_slices"][0]["usage"]["busy_seconds"], time.monotonic()
+
+    eventually(lambda: used()[0] > 0.3, 120)
+    first = used()
+    time.sleep(4)
+    second = used()
+    assert 0.2 / 3 < (second[0] - first[0]) / (second[1] - first[1]) < 0.2 * 1.25
+    inside(host, "vnpu", "slice-delete", "half")
+    assert host.json("slice-info", "a")["guest_slices"] == []
+    eventually(lambda: "ended during this call" in inside(host, "cat", "/tmp/spin.log").stdout)
+
+
+@pytest.mark.parametrize("role", ["worker_pid", "scheduler_pid", "supervisor_pid", "agent_pid"])
+def test_a_container_in_the_guest_carries_on_after_kill_9(host, role):
+    failures = sum(line.startswith("failed") for line in steady_lines(host))
+    if role == "agent_pid":
+        agent = json.loads(inside(host, "vnpu", "card-info", "b", "--json").stdout)[role]
+        inside(host, "sh", "-c", f"kill -9 {agent}; vnpu agent-start")
+    else:
+        worker = host.json("slice-info", "b")["guest_slices"][0]["usage"]
+        kill((worker | host.json("card-info", "npu0"))[role])
+    count = len(steady_lines(host))
+    eventually(lambda: any(line.startswith("ok") for line in steady_lines(host)[count + 1 :]), 120)
+    lines = steady_lines(host)
+    assert [int(line.split()[1]) for line in lines] == list(range(len(lines)))
+    assert sum(line.startswith("failed") for line in lines) - failures <= (role != "scheduler_pid")
+
+
+def test_shutdown_then_start_brings_the_containers_back(host):
+    assert "nothing to start" in host.run("start", VM, status=1).stderr
+    host.run("shutdown", VM)
+    eventually(lambda: VM not in host.names("list"), 120)
+    assert eventually(lambda: host.json("slice-info", "b")["guest_slices"] == [])
+    host.run("start", VM)
+    eventually(lambda: host.json("slice-info", "b")["state"] == "in-use", 120)
+    host.run("container-stop", "--time=0", "steady")
+    assert {row["name"]: row["state"] for row in host.json("container-list")}["steady"] == "exited"
+    host.run("destroy", VM)
+    assert "vnpu start" in inside(host, "true", status=1).stderr
