@@ -1,6 +1,7 @@
 """What a hostile client, or a worker that a model has taken over, can and cannot do."""
 
 import errno
+import gc
 import json
 import os
 import struct
@@ -12,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.machine import CARD_CPU
+from tests.support.machine import CARD_CPU, eventually
 from tests.support.models import NEGATE, assert_works
 from tests.support.tenant import RawClient
 from vnpu.device.children import MAX_SESSIONS
@@ -103,6 +104,22 @@ def test_sessions_are_limited_per_slice(card, bystanders):
     assert_works(card.session("a", NEGATE))
 
 
+def test_clients_that_leave_take_their_queues_and_descriptors_along(card, bystanders):
+    worker = Path(f"/proc/{card.usage('b')['worker_pid']}")
+
+    def held():
+        return [
+            (len(os.listdir(p / "fd")), (p / "maps").read_text().count("vnpu-queue"))
+            for p in (worker, Path("/proc/self"))
+        ]
+
+    gc.collect()
+    before = held()
+    for _ in range(20):
+        assert_works(card.session("b", NEGATE))
+    eventually(lambda: held() == before)
+
+
 def test_a_real_worker_is_confined(card, bystanders):
     worker = Path(f"/proc/{card.usage('b')['worker_pid']}")
     for namespace in ("user", "mnt", "pid", "net"):
@@ -118,6 +135,7 @@ def test_a_real_worker_is_confined(card, bystanders):
 
 
 ESCAPES = """
+import gc
 import json, mmap, os, resource, socket, sys, threading
 from vnpu.device import seccomp
 seccomp.confine()

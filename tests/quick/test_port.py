@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import struct
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -14,6 +15,7 @@ from tests.support.machine import eventually
 from tests.support.models import NEGATE, assert_works
 from vnpu.agent.link import Link
 from vnpu.drivers import DRIVERS
+from vnpu.host import daemons
 from vnpu.manager import Manager
 from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
 from vnpu.model.spec import SliceSpec
@@ -125,6 +127,8 @@ def test_each_qemu_gets_a_clean_window_and_a_second_is_turned_away(card, plug):
         first.link.call("ping")
     with plug() as later:
         assert later.window[-6:] == bytes(6)
+    port = daemons.pid_of(card.layout.port_folder("held"))
+    eventually(lambda: "vnpu-window" not in Path(f"/proc/{port}/maps").read_text())
     assert (card.layout.port_folder("held") / "ivshmem.sock").stat().st_mode & 0o077 == 0
 
 

@@ -14,14 +14,14 @@ from vnpu.device.gate import cpu_seconds
 from vnpu.sched.turns import BURST, Account, Turns
 
 
-def simulate(caps, busy, seconds=20.0, silent=(), lateness=0.0):
-    """Each slice's part of the time. Those in `silent` compute while claiming to be idle."""
+def simulate(caps, busy, seconds=20.0, silent=(), asleep=(), lateness=0.0):
+    """Each slice's part of the time. Those in `silent` compute and claim to be idle; those `asleep`, the reverse."""
     turns, now, total = Turns(0.0), 0.0, dict.fromkeys(caps, 0.0)
     turns.accounts = {name: Account(cap, has_work=name in busy) for name, cap in caps.items()}
     while now < seconds:
         running, pause = turns.decide(now)
         pause = max(pause, 1e-4) + lateness
-        working = running & {*busy, *silent}
+        working = running & {*busy, *silent} - set(asleep)
         used = {name: pause / len(working) for name in working}
         now += pause
         turns.settle(now, used)
@@ -47,6 +47,10 @@ def test_overruns_are_paid_back():
 
 def test_claiming_to_be_idle_gains_nothing():
     assert simulate({"a": 0.1, "b": 0.5}, "b", 100, silent="a")["a"] == pytest.approx(0.1, abs=0.005)
+
+
+def test_holding_a_turn_without_using_it_starves_nobody():
+    assert simulate({"a": 0.25, "b": 0.75}, "ab", asleep="a")["b"] == pytest.approx(0.75, abs=0.005)
 
 
 def test_rest_saves_up_no_more_than_the_burst():

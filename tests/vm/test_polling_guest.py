@@ -53,7 +53,7 @@ def test_containers_change_in_a_running_guest(host, images):
     spec["vms"][0]["containers"] = [container(images, "web", "", None, command=serve, ports=["127.0.0.1:8080:80"])]
     host.run("apply", "--prune", host.spec(spec))
     assert host.names("container-list") == ["web"]
-    fetch = ("busybox", "wget", "-q", "-T", "5", "-O", "-", "http://127.0.0.1:8080/spin.py")
+    fetch = ("timeout", "10", "busybox", "wget", "-q", "-O", "-", "http://127.0.0.1:8080/spin.py")
     eventually(lambda: inside(host, *fetch, status=None).stdout == workloads.PROGRAMS["spin.py"], 120)
 
 

@@ -98,6 +98,7 @@ def main(folder: str, slices_folder: str, device_folder: str) -> None:
         identity = vnpu_devices.read_identity(Path(device_folder))
         if identity is None:
             raise NotReady(f"{device_folder} is not a vNPU.")
+        vnpu_devices.remember(Path(device_folder), identity)
         device = pci.open_device(Path(device_folder))
         return Agent(device, identity, Path(folder), Path(slices_folder), sockets.DEVICES_FOLDER).step
 

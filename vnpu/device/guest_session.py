@@ -60,6 +60,7 @@ class GuestSession:
     def end(self) -> None:
         for index in list(self._bridges):
             self._close(index)
+        self._handlers.clear()  # They refer back to this object, and would keep its window mapped.
         with contextlib.suppress(VnpuError):  # A card that is gone holds no leases.
             self._set_leases([])
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from vnpu.drivers.served import ServedDriver, make_daemon_folders
+from vnpu.drivers.served import ServedDriver, make_daemon_folder
 from vnpu.host import cgroups, daemons, sandbox
 from vnpu.host.machine import make_folder
 from vnpu.model.errors import BadInput
@@ -23,7 +23,7 @@ _LONGEST_SOCKET_PATH = 107
 def _start_card(args: Args) -> None:
     if args["settings"]["sandbox"]:
         sandbox.check()
-    folder = make_daemon_folders(args)
+    folder = make_daemon_folder(args)
     daemons.ensure(folder, "vnpu.device.supervisor", args["slices"], args["cgroup_prefix"])
     control.call(folder, "configure", **args["settings"])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from vnpu.drivers.served import ServedDriver, make_daemon_folders
+from vnpu.drivers.served import ServedDriver, make_daemon_folder
 from vnpu.host import daemons, vnpu_devices
 from vnpu.model.errors import BadInput
 from vnpu.model.layout import Layout
@@ -12,7 +12,7 @@ from vnpu.wire.window import MAX_LEASES
 
 
 def _start_agent(args: Args) -> None:
-    daemons.ensure(make_daemon_folders(args), "vnpu.agent.daemon", args["slices"], args["device"])
+    daemons.ensure(make_daemon_folder(args), "vnpu.agent.daemon", args["slices"], args["device"])
 
 
 class GuestDriver(ServedDriver):

@@ -20,15 +20,15 @@ from vnpu.wire import control
 from vnpu.wire.sockets import SLICE_SOCKET
 
 
-def make_daemon_folders(args: Args) -> Path:
+def make_daemon_folder(args: Args) -> Path:
     folder = Path(args["folder"])
     make_folder(folder.parent.parent, 0o711)
-    make_folder(Path(args["slices"]), 0o700)
     make_folder(folder, 0o700)
     return folder
 
 
 def _put_slice(args: Args) -> None:
+    make_folder(Path(args["folder"]).parent, 0o700)
     control.call(Path(args["card_folder"]), "put_slice", **args["node"])
 
 

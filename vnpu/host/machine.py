@@ -28,8 +28,9 @@ def find_layout(state_dir: Path | None = None, sysfs_root: Path | None = None) -
         default, cache, run = Path("/var/lib/vnpu"), Path("/var/cache/vnpu"), Path("/run/vnpu")
     else:
         default, cache = _xdg("XDG_STATE_HOME", ".local/state"), _xdg("XDG_CACHE_HOME", ".cache")
-        runtime = os.environ.get("XDG_RUNTIME_DIR")
-        run = Path(runtime, "vnpu") if runtime else Path(tempfile.gettempdir(), f"vnpu-{os.geteuid()}")
+        # cron and su set no variable, and must still find the cards that a login made.
+        runtime = Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.geteuid()}")
+        run = runtime / "vnpu" if os.access(runtime, os.W_OK) else Path(tempfile.gettempdir(), f"vnpu-{os.geteuid()}")
     state = (state_dir or default).resolve()
     short = hashlib.sha256(os.fsencode(state)).hexdigest()[:8]
     return Layout(

@@ -10,6 +10,7 @@ from vnpu.model.units import parse_name
 from vnpu.wire.window import PAGE_SIZE, WINDOW_SIZE, Identity
 
 _IVSHMEM = ("0x1af4", "0x1110")
+_IDENTITIES = Path("/run/vnpu/identities")
 
 
 class VnpuDevice(NamedTuple):
@@ -37,8 +38,14 @@ def read_identity(folder: Path) -> Identity | None:
             return None
     if (folder / "resource2").stat().st_size < WINDOW_SIZE:
         return None
-    with (
-        (folder / "resource2").open("rb") as bar,
-        mmap.mmap(bar.fileno(), PAGE_SIZE, prot=mmap.PROT_READ) as page,
-    ):
-        return Identity.unpack(page[:])
+    try:
+        with (folder / "resource2").open("rb") as bar, mmap.mmap(bar.fileno(), PAGE_SIZE, prot=mmap.PROT_READ) as page:
+            return Identity.unpack(page[:])
+    except OSError:
+        return Identity.unpack((_IDENTITIES / folder.name).read_bytes())
+
+
+def remember(folder: Path, identity: Identity) -> None:
+    """While an agent holds a device through vfio-pci, the kernel lets nobody else map its BAR."""
+    _IDENTITIES.mkdir(0o700, parents=True, exist_ok=True)
+    (_IDENTITIES / folder.name).write_bytes(identity.pack())

@@ -16,7 +16,7 @@ from vnpu.ledger import plan_locks
 from vnpu.ledger.store import Ledger
 from vnpu.model import signals
 from vnpu.model.errors import VnpuError
-from vnpu.model.plan import Action, Busy, Plan, Resource, State, Step
+from vnpu.model.plan import Action, Plan, Resource, State, Step
 from vnpu.model.records import RECORD_TYPES, describe
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,12 @@ class Journal:
         for number in self._ledger.unfinished_plans():
             self._recover(number, wait=False)
 
+    def wait_for(self, resource: Resource) -> None:
+        """Return once the plan that is changing a resource is finished, by its own process or by this one."""
+        assert resource.plan is not None
+        log.info("%s: waiting for another command", describe(resource.key))
+        self._recover(resource.plan, wait=True)
+
     def do(self, key: str, step: Step) -> None:
         action = self._actions[step.action]
         log.info("%s: %s", describe(key), action.summary)
@@ -54,6 +60,8 @@ class Journal:
     def repeat(self, resource: Resource) -> None:
         """Do a ready resource's steps again, after a reboot or a crash has undone them."""
         started = self._ledger.started_steps(resource.key)
+        if len(started) < len(resource.steps):
+            return  # A delete has begun.
         try:
             for step in resource.steps:
                 self.do(resource.key, step)
@@ -65,21 +73,15 @@ class Journal:
                     self._actions[resource.steps[number].action].undo(resource.steps[number].args, replaced)
 
     def _claim(self, make_plan: Callable[[], Plan], number: int) -> Plan:
-        while True:
-            try:
-                with self._ledger.transaction():
-                    plan = make_plan()
-                    for resource in plan.create:
-                        self._ledger.begin_create(resource, number)
-                    for resource in plan.update:
-                        self._ledger.begin_update(resource, number)
-                    for resource in plan.delete:
-                        self._ledger.set_state(resource.key, State.MARKED, number, resource.problem)
-                return plan
-            except Busy as busy:
-                assert busy.resource.plan is not None
-                log.info("%s: waiting for another command", describe(busy.resource.key))
-                self._recover(busy.resource.plan, wait=True)
+        with self._ledger.transaction():
+            plan = make_plan()
+            for resource in plan.create:
+                self._ledger.begin_create(resource, number)
+            for resource in plan.update:
+                self._ledger.begin_update(resource, number)
+            for resource in plan.delete:
+                self._ledger.set_state(resource.key, State.MARKED, number, resource.problem)
+        return plan
 
     def _advance(self, plan: Plan) -> None:
         for resource in _in_order([*plan.update, *plan.create]):

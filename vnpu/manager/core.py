@@ -114,9 +114,7 @@ class Manager:
         for vm in self.records(Vm):
             if key_of("vm", vm.name) in keys and not self.dry_run:
                 domains.connection(vm.uri)  # Refuse now, rather than quarantine it in a moment.
-        return self._change(
-            lambda host: planner.plan_delete(host, DRIVERS, [k for k in keys if k in host.resources or not missing_ok])
-        )
+        return self._change(lambda host: planner.plan_delete(host, DRIVERS, keys, missing_ok))
 
     def domain_xml(self, spec: Spec) -> str:
         """The XML of the spec's one VM, worked out without libvirt or any other daemon."""
@@ -134,19 +132,24 @@ class Manager:
         podman.start(self.record(Container, name).podman_name)
 
     def _change(self, decide: Callable[[Host], Plan], ask_libvirt: bool = False) -> Plan:
-        domains.check_local(self.uri)
-        host = self.observe(ask_libvirt)  # Outside the global lock, since libvirt can be slow.
-
-        def make_plan() -> Plan:
-            resources = self.ledger.resources()
-            plan = decide(replace(host, resources=resources))
+        def make_plan(host: Host) -> Plan:
+            plan = decide(replace(host, resources=self.ledger.resources()))
             _warn(plan)
             return plan
 
-        try:
-            return make_plan() if self.dry_run else self.journal.carry_out(make_plan)
-        except Busy as busy:
-            raise VnpuError(f"Another command is changing the {describe(busy.resource.key)}. Try again.") from None
+        domains.check_local(self.uri)
+        while True:
+            # The machine is read outside the global lock, since libvirt can be slow, and the ledger again within it.
+            attempt = functools.partial(make_plan, self.observe(ask_libvirt))
+            try:
+                return attempt() if self.dry_run else self.journal.carry_out(attempt)
+            except Busy as busy:
+                if self.dry_run:
+                    subject = describe(busy.resource.key)
+                    raise VnpuError(
+                        f"A command is changing the {subject}, or died doing so. See `vnpu tree`."
+                    ) from None
+                self.journal.wait_for(busy.resource)
 
     def _lapsed(self) -> Iterator[Resource]:
         """Cards, then their slices, that should be working and are not."""

@@ -15,11 +15,10 @@ from vnpu.planner.vms import put_vm
 
 
 def keys_named(spec: Spec) -> list[str]:
-    slices = [*spec.slices, *(wanted for vm in spec.vms for wanted in vm.slices)]
-    slices += [container.slice for container in spec.containers if container.slice]
+    """Without the slices of its VMs and containers, which come and go with their owners."""
     return [
         *(key_of("card", card.name) for card in spec.cards),
-        *(key_of("slice", wanted.name) for wanted in slices),
+        *(key_of("slice", wanted.name) for wanted in spec.slices),
         *(key_of("vm", vm.name) for vm in spec.vms),
         *(key_of("container", container.name) for container in spec.containers),
     ]
@@ -29,7 +28,8 @@ def plan_apply(host: Host, drivers: Mapping[str, Driver], spec: Spec, prune: boo
     """What makes the host match the spec. With `prune`, what it made and no longer names goes."""
     draft = Draft(host, drivers, spec.origin)
     if prune and spec.origin is not None:
-        named = set(keys_named(spec))
+        owned = [*(wanted for vm in spec.vms for wanted in vm.slices), *(one.slice for one in spec.containers)]
+        named = {*keys_named(spec), *(key_of("slice", wanted.name) for wanted in owned if wanted)}
         for key, resource in host.resources.items():
             if resource.origin == spec.origin and key not in named:
                 draft.remove(key)
@@ -47,7 +47,7 @@ def plan_apply(host: Host, drivers: Mapping[str, Driver], spec: Spec, prune: boo
     return plan
 
 
-def plan_delete(host: Host, drivers: Mapping[str, Driver], keys: Iterable[str]) -> Plan:
+def plan_delete(host: Host, drivers: Mapping[str, Driver], keys: Iterable[str], missing_ok: bool = False) -> Plan:
     """Remove all of these resources, with the slices that they own, or none."""
     doomed = set(keys)
     doomed |= {
@@ -57,5 +57,6 @@ def plan_delete(host: Host, drivers: Mapping[str, Driver], keys: Iterable[str]) 
     }
     draft = Draft(host, drivers)
     for key in sorted(doomed):
-        draft.remove(key)
+        if key in host.resources or not missing_ok:
+            draft.remove(key)
     return draft.plan()

@@ -1,5 +1,6 @@
 """libvirt. Its bindings are imported on first use: cards, slices and guests do without them."""
 
+import atexit
 import contextlib
 import functools
 import os
@@ -32,6 +33,9 @@ def connection(uri: str) -> Any:
         return libvirt.open(uri)
     except libvirt.libvirtError as error:
         raise NotReady(f"Cannot reach libvirt at {uri}: {error}. Start it with `systemctl start libvirtd`.") from error
+
+
+atexit.register(connection.cache_clear)  # While the bindings can still close what they opened.
 
 
 @contextlib.contextmanager

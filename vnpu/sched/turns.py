@@ -31,11 +31,15 @@ class Turns:
         self._turn_ends = now
 
     def settle(self, now: float, used: dict[str, float]) -> None:
-        """Credit the time that has passed, and charge what each slice used in it."""
+        """Credit the time that has passed, and charge what each slice used in it.
+
+        A turn keeps the others off the card, so all of it is charged, however few cores it kept busy.
+        """
+        elapsed = now - self._settled_at
         for name, account in self.accounts.items():
             if account.cap is not None:
-                balance = account.credit + account.cap * (now - self._settled_at) - used.get(name, 0.0)
-                account.credit = min(balance, account.cap * BURST)
+                charge = max(used.get(name, 0.0), elapsed if name == self._holder else 0.0)
+                account.credit = min(account.credit + account.cap * elapsed - charge, account.cap * BURST)
         self._settled_at = now
 
     def decide(self, now: float) -> tuple[set[str], float]:

@@ -55,3 +55,5 @@ def answer(handlers: Handlers, request: Document) -> Document:
         return handlers[op](request) or {}
     except VnpuError as error:
         return failure(error)
+    except OSError as error:  # A full disk or table must not end a daemon that serves others.
+        return failure(VnpuError(f"The daemon could not do that: {error.strerror}."))

@@ -52,46 +52,53 @@ class Receiver:
         """Keep a message's parts only if together they are at most `limit` bytes."""
         self._queue = queue
         self.limit = limit
-        self._reading = self._read_message()
+        self._reading: Generator[None, None, Message] | None = None
 
     def poll(self) -> Message | None:
         """Read what has arrived, and return the next message if that completes it."""
+        if self._reading is None:
+            if not self._queue.peek():
+                return None
+            self._reading = _read_message(self._queue, self.limit)
         try:
             next(self._reading)
         except StopIteration as done:
-            self._reading = self._read_message()
+            self._reading = None
             message: Message = done.value
             return message
         return None
 
-    def _read_message(self) -> Generator[None, None, Message]:
-        prefix = bytearray(PREFIX.size)
-        yield from self._read(len(prefix), prefix)
-        magic, length = PREFIX.unpack(prefix)
-        if magic != MAGIC or length > documents.MAX_DOCUMENT:
-            raise ProtocolError("The peer sent something that is not a message.")
-        body = bytearray(length)
-        yield from self._read(length, body)
-        document = documents.decode(body)
-        sizes = documents.field(document, "parts", list)
-        if len(sizes) > MAX_PARTS or not all(type(size) is int and size >= 0 for size in sizes):
-            raise ProtocolError("The peer sent a bad list of part sizes.")
-        try:
-            parts = [bytearray(size) for size in sizes] if sum(sizes) <= self.limit else None
-        except MemoryError:
-            parts = None
-        for index, size in enumerate(sizes):
-            yield from self._read(size, None if parts is None else parts[index])
-        return Message(document, parts)
 
-    def _read(self, size: int, into: bytearray | None) -> Generator[None, None, None]:
-        done = 0
-        while done < size:
-            data = self._queue.peek()[: size - done]
-            if not data:
-                yield
-                continue
-            if into is not None:
-                memoryview(into)[done : done + len(data)] = data
-            self._queue.consume(len(data))
-            done += len(data)
+# Not methods: a generator that held its Receiver would keep a dropped client's memory until a collection.
+def _read_message(queue: Queue, limit: int) -> Generator[None, None, Message]:
+    prefix = bytearray(PREFIX.size)
+    yield from _read(queue, len(prefix), prefix)
+    magic, length = PREFIX.unpack(prefix)
+    if magic != MAGIC or length > documents.MAX_DOCUMENT:
+        raise ProtocolError("The peer sent something that is not a message.")
+    body = bytearray(length)
+    yield from _read(queue, length, body)
+    document = documents.decode(body)
+    sizes = documents.field(document, "parts", list)
+    if len(sizes) > MAX_PARTS or not all(type(size) is int and size >= 0 for size in sizes):
+        raise ProtocolError("The peer sent a bad list of part sizes.")
+    try:
+        parts = [bytearray(size) for size in sizes] if sum(sizes) <= limit else None
+    except MemoryError:
+        parts = None
+    for index, size in enumerate(sizes):
+        yield from _read(queue, size, None if parts is None else parts[index])
+    return Message(document, parts)
+
+
+def _read(queue: Queue, size: int, into: bytearray | None) -> Generator[None, None, None]:
+    done = 0
+    while done < size:
+        data = queue.peek()[: size - done]
+        if not data:
+            yield
+            continue
+        if into is not None:
+            memoryview(into)[done : done + len(data)] = data
+        queue.consume(len(data))
+        done += len(data)
