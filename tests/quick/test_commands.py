@@ -154,7 +154,7 @@ def test_sixteen_commands_race_for_ten_slices(host):
         for n in range(16)
     ]
     said = [racer.communicate()[1] for racer in racers]
-    assert sorted(racer.returncode for racer in racers) == [0] * 10 + [4] * 6
+    assert sorted(racer.returncode for racer in racers) == [0] * 10 + [4] * 6, said
     assert sum("has 0% and 1.37GiB free" in words for words in said) == 6
     winners = {f"s{n}" for n, racer in enumerate(racers) if racer.returncode == 0}
     assert {row["name"] for row in host.json("slice-list") if row["state"] == "available"} == winners

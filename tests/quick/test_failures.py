@@ -88,6 +88,7 @@ def test_after_a_reboot_everything_is_rebuilt_from_the_ledger(card):
     cdi_files = list(card.layout.cdi.glob(f"*{card.layout.id}*"))
     for file in cdi_files:
         file.unlink()
-    card.run("card-list")
+    with ThreadPoolExecutor() as pool:
+        assert [done.stderr for done in pool.map(card.run, ["card-list"] * 4)] == [""] * 4
     assert_works(card.session("b", NEGATE))
     assert [file.exists() for file in cdi_files] == [True, True]

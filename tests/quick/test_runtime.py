@@ -177,6 +177,14 @@ def test_a_failure_reaches_only_its_own_client(card, attempt, error, said):
     assert card.session("small", models.filler()).run(None, {"count": [8 << 20]})[0] == 1
 
 
+def test_a_loaded_model_keeps_one_copy_of_its_weights(host):
+    host.card(a=(100, "1GiB"))
+    with host.session("a", NEGATE):
+        before = host.usage("a")["memory_used"]
+        with host.session("a", models.layers(16, 1024)):
+            assert 64 << 20 <= host.usage("a")["memory_used"] - before < 80 << 20
+
+
 def test_closing_a_session_gives_its_memory_back(card):
     model = models.dense(1024, 2048).SerializeToString()
     sessions = []

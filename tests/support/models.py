@@ -27,6 +27,15 @@ def dense(rows, columns):
     return build([node], *ends, [numpy_helper.from_array(weights, "w")])
 
 
+def layers(count, width):
+    """A chain of square layers, which take 4 * count * width ** 2 bytes."""
+    names = ["x", *(f"h{index}" for index in range(1, count)), "y"]
+    nodes = [helper.make_node("MatMul", [names[index], f"w{index}"], [names[index + 1]]) for index in range(count)]
+    random = np.random.default_rng(1)
+    weights = [numpy_helper.from_array(random.random((width, width), np.float32), node.input[1]) for node in nodes]
+    return build(nodes, [("x", FLOAT, ["n", width])], [("y", FLOAT, ["n", width])], weights).SerializeToString()
+
+
 def filler():
     """Makes as many ones as it is asked for, and returns the largest."""
     one = numpy_helper.from_array(np.ones(1, np.float32))

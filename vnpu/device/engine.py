@@ -33,14 +33,14 @@ _FATAL_ONLY = 4  # A tenant's errors go to the tenant, not into the card's log.
 onnxruntime.set_default_logger_severity(_FATAL_ONLY)
 
 
-def fit_heap_to(memory: int) -> None:
-    """Keep a call's buffers for the next, but only those that are small beside the slice.
+def keep_freed_blocks(largest: int) -> None:
+    """Keep freed blocks of up to this size for reuse, and give larger ones back to the kernel.
 
-    Faulting them in anew slows every call, while holes in the heap count against the slice's memory.
+    Faulting buffers in anew slows every call, while holes in the heap count against the slice's memory.
     """
-    largest_kept = min(memory // 16, 32 << 20)  # glibc allows no more.
-    _LIBC.mallopt(_M_MMAP_THRESHOLD, largest_kept)
-    _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * largest_kept)
+    largest = min(largest, 32 << 20)  # glibc allows no more.
+    _LIBC.mallopt(_M_MMAP_THRESHOLD, largest)
+    _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * largest)
 
 
 @contextmanager

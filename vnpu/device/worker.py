@@ -42,6 +42,8 @@ class Client:
     def _answer(self, request: Message, memory: int, threads: int) -> Reply:
         document, parts = request
         loading = document.get("op") == "load"
+        # Loading copies the weights several times, and those copies are never needed again.
+        engine.keep_freed_blocks(128 << 10 if loading else memory // 16)
         try:
             if parts is None:
                 raise MemoryError
@@ -117,7 +119,6 @@ class Worker:
         if not order:
             raise SystemExit
         self._memory = documents.decode(order)["memory"]
-        engine.fit_heap_to(self._memory)
         if descriptors:
             peer = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptors[0])
             client = Client(Channel(peer, descriptors[1], Side.CARD))

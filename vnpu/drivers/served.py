@@ -1,6 +1,7 @@
 """What the emulated card and a guest's vNPU share: a daemon that serves each slice as a socket."""
 
 import json
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -43,13 +44,15 @@ def _write_cdi(args: Args) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     content = cdi.device_file(args["cdi_name"], Path(args["socket_folder"]), daemons.PACKAGE_FOLDER)
     # Container engines read the folder at any time, and must never find half a file.
-    path.with_suffix(".new").write_text(json.dumps(content, indent=2) + "\n")
-    path.with_suffix(".new").replace(path)
+    new = path.with_name(f"{path.name}+{os.getpid()}")
+    new.write_text(json.dumps(content, indent=2) + "\n")
+    new.replace(path)
 
 
 def _remove_cdi(args: Args, _: None) -> None:
-    for suffix in (".json", ".new"):
-        Path(args["path"]).with_suffix(suffix).unlink(missing_ok=True)
+    path = Path(args["path"])
+    for file in (path, *path.parent.glob(f"{path.name}+*")):
+        file.unlink(missing_ok=True)
 
 
 def _cdi_path(layout: Layout, name: str) -> Path:

@@ -82,7 +82,7 @@ class Manager:
                         self.journal.do(resource.key, step)
                 else:
                     self.journal.repeat(resource)
-            except VnpuError as error:
+            except (VnpuError, OSError) as error:
                 if strict:
                     raise
                 log.warning("Cannot bring back the %s: %s", describe(resource.key), error)
@@ -153,8 +153,9 @@ class Manager:
 
     def _lapsed(self) -> Iterator[Resource]:
         """Cards, then their slices, that should be working and are not."""
-        readings = self.readings()
+        # The ledger first: a slice that becomes ready after the reading would seem to have lapsed.
         ready = [r for r in self.ledger.resources().values() if r.state == State.READY]
+        readings = self.readings()
         found = [Resource(card, DRIVERS[card.driver].card_steps(self.layout, card)) for card in self.found_cards]
         for resource in (*found, *ready):
             record = resource.record
