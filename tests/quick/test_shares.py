@@ -53,6 +53,16 @@ def test_holding_a_turn_without_using_it_starves_nobody():
     assert simulate({"a": 0.25, "b": 0.75}, "ab", asleep="a")["b"] == pytest.approx(0.75, abs=0.005)
 
 
+def test_time_that_the_cpu_clock_shows_late_is_charged_once():
+    turns = Turns(0.0)
+    turns.accounts["a"] = Account(0.25, has_work=True)
+    turns.decide(0.0)
+    turns.settle(0.010, {"a": 0.007})
+    turns.decide(0.010)
+    turns.settle(0.040, {"a": 0.003})
+    assert turns.accounts["a"].credit == pytest.approx(0)
+
+
 def test_rest_saves_up_no_more_than_the_burst():
     turns = Turns(0.0)
     turns.accounts["a"] = Account(0.25)

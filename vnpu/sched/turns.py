@@ -17,6 +17,7 @@ class Account:
     cap: float | None
     credit: float = 0.0
     has_work: bool = False
+    prepaid: float = 0.0  # Charged as part of a turn, and not yet seen on its CPU clock.
 
     @property
     def solvent(self) -> bool:
@@ -34,11 +35,14 @@ class Turns:
         """Credit the time that has passed, and charge what each slice used in it.
 
         A turn keeps the others off the card, so all of it is charged, however few cores it kept busy.
+        A running process's CPU clock lags by up to a tick, and that time must not be charged again.
         """
         elapsed = now - self._settled_at
         for name, account in self.accounts.items():
             if account.cap is not None:
-                charge = max(used.get(name, 0.0), elapsed if name == self._holder else 0.0)
+                unpaid = used.get(name, 0.0) - account.prepaid
+                charge = max(unpaid, elapsed if name == self._holder else 0.0)
+                account.prepaid = min(charge - unpaid, QUANTUM)
                 account.credit = min(account.credit + account.cap * elapsed - charge, account.cap * BURST)
         self._settled_at = now
 
