@@ -3,6 +3,7 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Before ONNX Runtime is imported.
 for inherited in ("VNPU_SLICE", "VNPU_STATE_DIR", "VNPU_SYSFS_ROOT", "LIBVIRT_DEFAULT_URI"):
     os.environ.pop(inherited, None)
+os.environ["VNPU_SETTINGS"] = os.devnull
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402

@@ -26,7 +26,7 @@ def card(shared_host):
 
 def test_cards_and_slices_are_reported(card):
     (npu,) = card.json("card-list")
-    assert npu.items() >= {"name": "npu0", "address": None, "numa_node": None, "free_share": 62.5}.items()
+    assert npu.items() >= {"name": "npu0", "address": None, "iommu_group": None, "free_share": 62.5}.items()
     assert npu["free_memory"] == 640 << 20
     rows = [(row["name"], row["card"], row["share"], row["state"]) for row in card.json("slice-list")]
     assert rows == [("a", "npu0", 25, "available"), ("b", "npu0", 12.5, "available")]
@@ -170,7 +170,7 @@ def test_racing_applies_of_one_spec_make_it_once(host):
 def test_kill_9_around_every_step_of_apply(host):
     spec = host.spec({"cards": [card_spec()], "slices": [cut("a", 10), cut("b", 20)]})
     found = crash_matrix.outcomes(host, "apply", spec, ["a", "b"], lambda: assert_works(host.session("b", NEGATE)))
-    assert found == [False] * 11 + [True]  # Five steps, then the commit.
+    assert found == [False] * 15 + [True]  # Seven steps, then the commit.
 
 
 def test_two_state_folders_share_nothing(host, card):

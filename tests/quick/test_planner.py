@@ -7,15 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lxml import etree
 
-from tests.support.imagined import HOST, after, plan, xml_of
-from tests.support.machine import CHECKOUT, card_spec
+from tests.support import examples
+from tests.support.examples import EXAMPLES
+from tests.support.imagined import HOST, SCHEMA, after, foreign, plan, with_domain, xml_of
+from tests.support.machine import card_spec
 from vnpu.host.spec_file import load_spec
 from vnpu.model.errors import BadInput, DoesNotFit, VnpuError
-from vnpu.model.host import Domain
 from vnpu.model.spec import CardSpec, ContainerSpec, Image, SliceSpec, Spec, VmSpec
 from vnpu.model.units import MIB
 
-EXAMPLES = sorted((CHECKOUT / "domains").glob("*.yaml"))
 CARD = CardSpec("npu0", (3,), 1024 * MIB)
 A = SliceSpec("a", "npu0", share=500)
 VM = VmSpec("v", image="/i", slices=(A,))
@@ -26,22 +26,26 @@ def inner(name, share, parent="a"):
 
 
 def running(host):
-    vm = host.resources["vm/v"].record
-    return replace(host, hypervisor=replace(host.hypervisor, domains=(Domain("v", vm.uuid, "running"),)))
+    return with_domain(host, host.hypervisor.domain("v").xml, running=True)
+
+
+def floats_over(resource):
+    return resource.record.placement.cells[0].pool
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_examples_give_their_xml_and_converge(example):
-    spec = load_spec(example)
-    assert xml_of(plan(spec)) == example.with_suffix(".xml").read_text()
-    assert plan(spec, after(spec), prune=True).changes == []
+    spec, host = load_spec(example), examples.host_for(example)
+    assert xml_of(plan(spec, host)) == example.with_suffix(".xml").read_text()
+    assert plan(spec, after(spec, host), prune=True).changes == []
 
 
 @pytest.mark.parametrize("arch", ["x86_64", "aarch64"])
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_xml_passes_libvirts_schema(example, arch):
-    schema = etree.RelaxNG(file="/usr/share/libvirt/schemas/domain.rng")
-    schema.assertValid(etree.fromstring(xml_of(plan(load_spec(example), replace(HOST, arch=arch)))))
+    spec = load_spec(example)
+    spec = replace(spec, vms=(replace(spec.vms[0], arch=arch, max_vcpus=None),))
+    SCHEMA.assertValid(etree.fromstring(xml_of(plan(spec, examples.host_for(example)))))
 
 
 def test_domxml_needs_no_daemon_and_writes_nothing(host):
@@ -55,29 +59,34 @@ def test_domxml_needs_no_daemon_and_writes_nothing(host):
 def test_shared_vcpus_float_over_what_nobody_owns_and_may_outnumber_it():
     vms = (VmSpec("floating", vcpus=8), VmSpec("pinned", vcpus=1, cpu_policy="dedicated"))
     host = after(Spec(cards=(CARD,), vms=vms))
-    assert [host.resources[f"vm/{vm.name}"].record.cpus for vm in vms] == [(0, 1), (2,)]
+    assert (floats_over(host.resources["vm/floating"]), host.resources["vm/pinned"].record.placement.owned) == (
+        (0, 2),
+        {1},
+    )
 
 
 def test_with_no_cpu_left_shared_vcpus_overlap_the_card_with_a_warning():
-    made = plan(Spec(cards=(replace(CARD, cpus=HOST.cpus),), vms=(VmSpec("v"),)))
-    assert made.create[1].record.cpus == HOST.cpus
+    made = plan(Spec(cards=(replace(CARD, cpus=HOST.topology.cpus),), vms=(VmSpec("v"),)))
+    assert floats_over(made.create[1]) == HOST.topology.cpus
     assert "overlaps" in made.warnings[0]
 
 
-def test_a_later_card_warns_and_applying_again_moves_the_vm():
+def test_a_later_card_moves_the_vm_or_without_libvirt_warns():
     host = after(Spec(vms=(VmSpec("v"),)))
-    assert "Apply its spec again" in plan(Spec(cards=(CARD,)), host).warnings[0]
-    assert plan(Spec(vms=(VmSpec("v"),)), after(Spec(cards=(CARD,)), host)).update[0].record.cpus == (0, 1, 2)
+    assert floats_over(plan(Spec(cards=(CARD,)), host).update[0]) == (0, 1, 2)
+    unasked = replace(host, hypervisor=HOST.hypervisor)
+    assert "Apply its spec again" in plan(Spec(cards=(CARD,)), unasked).warnings[0]
+    assert floats_over(plan(Spec(vms=(VmSpec("v"),)), after(Spec(cards=(CARD,)), unasked)).update[0]) == (0, 1, 2)
 
 
 @pytest.mark.parametrize(
     ("vm", "error", "said"),
     [
-        (VmSpec("v", vcpus=4, cpu_policy="dedicated"), DoesNotFit, "3 are free"),
+        (VmSpec("v", vcpus=4, cpu_policy="dedicated"), DoesNotFit, "it has 3 free CPUs"),
         (VmSpec("v", memory=1 << 40), DoesNotFit, "host has 16GiB"),
         (replace(VM, containers=(inner("p", 600), inner("q", 500))), DoesNotFit, "slice 'a' has 40% and 205MiB free"),
         (replace(VM, containers=(inner("p", 100, "other"),)), BadInput, "one of the VM's slices: a"),
-        (replace(VM, containers=(inner("p", 100), inner("p", 100))), BadInput, "same name"),
+        (replace(VM, containers=(inner("p", 100), inner("p", 100))), BadInput, "twice"),
         (replace(VM, slices=(A, A)), BadInput, "twice"),
         (replace(VM, slices=(replace(A, via="sriov"),)), BadInput, "has no sriov"),
         (replace(VM, slices=(replace(A, via="passthrough"),)), BadInput, "whole card"),
@@ -95,7 +104,7 @@ def test_a_whole_card_is_not_given_beside_a_slice():
 
 
 def test_someone_elses_domain_is_refused():
-    host = replace(HOST, hypervisor=replace(HOST.hypervisor, domains=(Domain("v", "theirs", "shut off"),)))
+    host = with_domain(HOST, foreign("v"))
     with pytest.raises(BadInput, match="did not create"):
         plan(Spec(vms=(VmSpec("v"),)), host)
 
@@ -104,7 +113,7 @@ def test_a_running_vm_is_never_restarted():
     host = running(after(Spec(cards=(CARD,), vms=(VM,))))
     assert "next start" in plan(Spec(vms=(replace(VM, vcpus=2),)), host).warnings[0]
     with pytest.raises(VnpuError, match="vnpu shutdown v"):
-        plan(Spec(vms=(replace(VM, slices=(A, replace(A, name="b"))),)), host)
+        plan(Spec(vms=(replace(VM, containers=(inner("p", 100),)),)), host)
     with pytest.raises(VnpuError, match="discard the disk"):
         plan(Spec(vms=(replace(VM, image="/other"),)), host)
 
@@ -119,10 +128,10 @@ def test_a_vm_loses_a_slice_only_by_pruning():
     ]
 
 
-def test_without_a_card_named_the_first_with_room_is_taken():
+def test_without_a_card_named_one_with_room_is_taken():
     host = after(Spec(cards=(CARD, CardSpec("npu1", (2,), 1024 * MIB)), slices=(A,)))
     assert plan(Spec(slices=(SliceSpec("b", share=600),)), host).create[0].record.card == "npu1"
-    with pytest.raises(DoesNotFit, match="'npu0' has 50% and 512MiB free; 'npu1' has 40%"):
+    with pytest.raises(DoesNotFit, match=r"(?s)npu0: it has 50% and 512MiB free.*npu1: it has 40%"):
         plan(Spec(slices=(SliceSpec("b", share=600), SliceSpec("c", share=600))), host)
 
 

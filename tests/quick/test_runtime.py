@@ -179,10 +179,9 @@ def test_a_failure_reaches_only_its_own_client(card, attempt, error, said):
 
 def test_a_loaded_model_keeps_one_copy_of_its_weights(host):
     host.card(a=(100, "1GiB"))
-    with host.session("a", NEGATE):
-        before = host.usage("a")["memory_used"]
-        with host.session("a", models.layers(16, 1024)):
-            assert 64 << 20 <= host.usage("a")["memory_used"] - before < 80 << 20
+    session = host.session("a", models.layers(16, 1024))  # 64 MiB, part of which fills the baseline's free heap.
+    assert 32 << 20 < host.usage("a")["memory_used"] < 80 << 20
+    assert session.get_inputs()
 
 
 def test_closing_a_session_gives_its_memory_back(card):

@@ -39,14 +39,27 @@ def test_a_spec_reads_as_written(load):
     [
         EXAMPLE.encode("utf-8-sig"),
         EXAMPLE.encode("utf-16"),
+        EXAMPLE.encode("utf-16-le"),
         EXAMPLE.replace("\n", "\r\n"),
+        EXAMPLE.replace("card: npu0", "<<: {card: npu0, share: 1}"),
         EXAMPLE.replace("GiB", " gib").replace("share: 50", "share: 50.0%"),
         json.dumps(yaml.safe_load(EXAMPLE), indent="\t"),
     ],
-    ids=["bom", "utf-16", "crlf", "spelling", "json"],
+    ids=["bom", "utf-16", "utf-16-unmarked", "crlf", "merge", "spelling", "json"],
 )
 def test_however_it_was_saved(load, saved):
     assert load(saved) == load(EXAMPLE)
+
+
+@pytest.mark.parametrize("written", ["0000:1b:00.0", "1B:00.0", "0:1b:0.0", "'0000:1B:00.0'"])
+def test_an_address_is_read_as_meant(load, written):
+    assert load(f"slices: [{{name: a, card: {written}}}]").slices[0].card == "0000:1b:00.0"
+    assert load("slices:\n- name: a\n  card: 0000:01:00.0").slices[0].card == "0000:01:00.0"  # A base-60 number.
+
+
+def test_json_escapes_are_read_as_json_reads_them(load):
+    text = "\U0001f600 \\ud83d\\ude00 /"
+    assert load(json.dumps({"vms": [{"name": "a", "description": text}]})).vms[0].description == text
 
 
 def test_paths_are_relative_to_the_spec_and_text_stays_text(load, tmp_path):
@@ -65,7 +78,7 @@ def test_paths_are_relative_to_the_spec_and_text_stays_text(load, tmp_path):
     ("text", "said"),
     [
         ("", "is empty"),
-        (b"\xff\x00\xfe", "not text"),
+        (b"\xff\x01\xfe", "not text"),
         ("vms: [", "not valid YAML"),
         ("- a", "Expected a mapping"),
         ("vms: {name: a}", "Expected a list"),
@@ -80,7 +93,11 @@ def test_paths_are_relative_to_the_spec_and_text_stays_text(load, tmp_path):
         ("containers: [{name: c, image: app, volumes: [data]}]", "SOURCE:/TARGET"),
         ("containers: [{name: c, image: app, env: [SECRET]}]", "does not set a variable"),
         ("containers: [{name: c, image: .}]", "Add `command`"),
-        pytest.param("[" * 5000, "nested too deeply", id="deep"),
+        ("vms: &a [*a]", "inside what it names"),
+        ('vms: [{name: a, description: "\\a"}]', "control character"),
+        ("vms: [{name: a, existing: true, image: disk}]", "Remove image"),
+        pytest.param("[" * 33, "nested too deeply", id="deep"),
+        pytest.param("[" * 500_000, "nest", id="very-deep"),
         pytest.param("#" * (2 << 20), "over 1MiB", id="large"),
         pytest.param(
             "containers: [&c {name: c, image: app, command: [" + "a," * 500 + "]}" + ",*c" * 500 + "]",

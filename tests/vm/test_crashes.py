@@ -35,7 +35,7 @@ def assert_gone(host):
 
 @pytest.mark.parametrize(
     ("verb", "expected"),
-    [("apply", [False] * 23 + [True]), ("delete", [True] + [False] * 23)],  # Eleven steps, and the commit.
+    [("apply", [False] * 27 + [True]), ("delete", [True] + [False] * 27)],  # Thirteen steps, and the commit.
 )
 def test_kill_9_around_every_step(host, images, verb, expected):
     def assert_whole():

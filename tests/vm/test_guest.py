@@ -32,7 +32,7 @@ def host(shared_host, images, own_image):
     slices = [
         {"name": name, "card": "npu0", "share": share, "memory": memory} for name, (share, memory) in sizes.items()
     ]
-    guest = workloads.vm(images, VM, slices=slices, files=["./job:/job"], containers=[own, steady])
+    guest = workloads.vm(images, VM, max_vcpus=2, slices=slices, files=["./job:/job"], containers=[own, steady])
     neighbour = {"name": "neighbour", "card": "npu0", "share": 20}
     image_before = digest(images.image), images.image.stat().st_uid
     shared_host.run("apply", shared_host.spec({"cards": [card_spec()], "slices": [neighbour], "vms": [guest]}))
@@ -129,6 +129,37 @@ def test_a_container_in_the_guest_carries_on_after_kill_9(host, role):
     lines = steady_lines(host)
     assert [int(line.split()[1]) for line in lines] == list(range(len(lines)))
     assert sum(line.startswith("failed") for line in lines) - failures <= (role != "scheduler_pid")
+
+
+def test_a_slice_is_plugged_in_and_out_while_the_guest_runs(host):
+    for _ in range(2):
+        host.run("attach-slice", VM, "neighbour")
+        classified(inside(host, "env", "VNPU_SLICE=neighbour", "python3", "/job/classify.py").stdout)
+        host.run("detach-slice", VM, "neighbour")
+        assert [card["name"] for card in json.loads(inside(host, "vnpu", "card-list", "--json").stdout)] == [
+            "a",
+            "b",
+            "c",
+        ]
+    assert not host.json("apply", host.folder / "spec.yaml")["changed"]
+
+
+def test_vcpus_balloon_and_quota_change_while_the_guest_runs(host):
+    def memory():
+        return int(inside(host, "grep", "MemTotal", "/proc/meminfo").stdout.split()[1]) >> 10
+
+    host.run("setvcpus", VM, 2)
+    online = "echo 1 > /sys/devices/system/cpu/cpu1/online; nproc --all; cat /sys/devices/system/cpu/online"
+    eventually(lambda: inside(host, "sh", "-c", online).stdout.endswith("0-1\n"), 60)
+    test_qemu_keeps_off_the_cards_cpu_and_has_no_network(host)
+    before = memory()
+    host.run("setmem", VM, "1280MiB")
+    eventually(lambda: memory() == before - 256, 60)
+    host.run("setcpushare", VM, 80)
+    assert "<quota>80000</quota>" in host.run("dumpxml", VM).stdout
+    host.run("apply", host.folder / "spec.yaml")
+    eventually(lambda: (memory(), inside(host, "nproc").stdout) == (before, "1\n"), 60)
+    assert "<quota>80000</quota>" not in host.run("dumpxml", VM).stdout
 
 
 def test_shutdown_then_start_brings_the_containers_back(host):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import socket
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,6 +33,8 @@ class Agent:
         self._pause: float | None = None
         if device.interrupt is not None:
             self._loop.watch(device.interrupt, device.clear_interrupt)
+        if device.recall is not None:
+            self._loop.watch(device.recall, sys.exit)
         self._serve(None, devices_folder / identity.name)
         listener = sockets.listen(folder / control.CONTROL_SOCKET, 0o600)
         handlers = {"put_slice": self._put_slice, "drop_slice": self._drop_slice, "status": self._status}
@@ -59,6 +62,8 @@ class Agent:
 
     def _restore_link(self) -> None:
         """After a reset the host has forgotten the guest's slices, so ask for them again."""
+        if not self._device.is_present():
+            sys.exit()  # Without vfio-pci, nothing tells the agent of an unplug.
         if not self._link.up:
             self._relay.drop_all()
             self._link.call("set_leases", leases=list(self._leases.values()))
@@ -94,12 +99,13 @@ class Agent:
 
 
 def main(folder: str, slices_folder: str, device_folder: str) -> None:
-    def prepare(_: contextlib.ExitStack) -> Callable[[], None]:
+    def prepare(clean_up: contextlib.ExitStack) -> Callable[[], None]:
         identity = vnpu_devices.read_identity(Path(device_folder))
         if identity is None:
             raise NotReady(f"{device_folder} is not a vNPU.")
         vnpu_devices.remember(Path(device_folder), identity)
         device = pci.open_device(Path(device_folder))
+        clean_up.callback(shutil.rmtree, sockets.DEVICES_FOLDER / identity.name, ignore_errors=True)
         return Agent(device, identity, Path(folder), Path(slices_folder), sockets.DEVICES_FOLDER).step
 
     daemons.run(Path(folder), prepare)

@@ -17,18 +17,26 @@ _REGISTER_BAR, _WINDOW_BAR = 0, 2
 # From <linux/vfio.h>.
 _SET_IOMMU, _GROUP_SET_CONTAINER, _GROUP_GET_DEVICE_FD = 0x3B66, 0x3B68, 0x3B6A
 _DEVICE_GET_REGION_INFO, _DEVICE_SET_IRQS = 0x3B6C, 0x3B6E
-_TYPE1V2_IOMMU, _CONFIG_REGION, _MSIX_INDEX = 3, 7, 2
+_TYPE1V2_IOMMU, _CONFIG_REGION, _MSIX_INDEX, _REQUEST_INDEX = 3, 7, 2, 4
 _TRIGGER_EVENTFD = 1 << 2 | 1 << 5
 _REGION_INFO, _IRQ_SET = struct.Struct("IIIIQQ"), struct.Struct("IIIIIi")
 _PCI_COMMAND, _MEMORY_AND_BUS_MASTER = 4, 0b110  # An MSI-X interrupt is a write by the device.
 
 
 class Device:
-    def __init__(self, registers: mmap.mmap, window: mmap.mmap, interrupt: int | None) -> None:
+    def __init__(
+        self, folder: Path, registers: mmap.mmap, window: mmap.mmap, interrupt: int | None, recall: int | None
+    ) -> None:
         self._registers = memoryview(registers).cast("I")
         self.window = memoryview(window)
         self.interrupt = interrupt
+        self.recall = recall  # Readable when the kernel wants the device back, to unplug it.
         self.interrupts_seen = 0
+        self._folder = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+
+    def is_present(self) -> bool:
+        """Asked of the folder that was opened, since another device may have its address by now."""
+        return os.access("vendor", os.F_OK, dir_fd=self._folder)
 
     def ring_doorbell(self) -> None:
         self._registers[_DOORBELL_REGISTER] = PORT_PEER << 16
@@ -60,7 +68,7 @@ def _open_with_sysfs(folder: Path) -> Device:
         with (folder / f"resource{bar}").open("r+b") as resource:
             return mmap.mmap(resource.fileno(), 0)
 
-    return Device(mapped(_REGISTER_BAR), mapped(_WINDOW_BAR), None)
+    return Device(folder, mapped(_REGISTER_BAR), mapped(_WINDOW_BAR), None, None)
 
 
 def _open_with_vfio(folder: Path) -> Device:
@@ -85,6 +93,7 @@ def _open_with_vfio(folder: Path) -> Device:
 
     command_at = region(_CONFIG_REGION)[1] + _PCI_COMMAND
     os.pwrite(device, bytes([os.pread(device, 1, command_at)[0] | _MEMORY_AND_BUS_MASTER]), command_at)
-    interrupt = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-    fcntl.ioctl(device, _DEVICE_SET_IRQS, _IRQ_SET.pack(_IRQ_SET.size, _TRIGGER_EVENTFD, _MSIX_INDEX, 0, 1, interrupt))
-    return Device(mapped(_REGISTER_BAR), mapped(_WINDOW_BAR), interrupt)
+    events = {index: os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK) for index in (_MSIX_INDEX, _REQUEST_INDEX)}
+    for index, event in events.items():
+        fcntl.ioctl(device, _DEVICE_SET_IRQS, _IRQ_SET.pack(_IRQ_SET.size, _TRIGGER_EVENTFD, index, 0, 1, event))
+    return Device(folder, mapped(_REGISTER_BAR), mapped(_WINDOW_BAR), events[_MSIX_INDEX], events[_REQUEST_INDEX])

@@ -4,7 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
-from vnpu.host import tools
+import tenacity
+
+from vnpu.host import tools, vnpu_devices
 from vnpu.manager import Manager
 from vnpu.model import vm_files
 from vnpu.model.codec import from_plain
@@ -12,14 +14,14 @@ from vnpu.model.errors import NotReady
 from vnpu.model.spec import Spec, Volume
 from vnpu.wire.documents import Document
 
+_PLUG_TIMEOUT = 30
+
 
 def set_up(manager: Manager, order: Document) -> None:
     """Safe to repeat. The first time after each boot, it also starts the containers again."""
     if order.get("version") != vm_files.GUEST_PROTOCOL:
         raise NotReady(f"The host sent an order of version {order.get('version')}. Install its guest package.")
-    missing = set(order["cards"]) - {card.name for card in manager.found_cards}
-    if missing:
-        raise NotReady(f"The guest does not see the vNPU '{min(missing)}'. Check `lspci` and the kernel's log.")
+    _await_cards(manager.layout.sysfs, set(order["cards"]))
     manager.revive(strict=True)
     just_booted = _mount_cargo()
     for copy in order["copies"]:
@@ -33,6 +35,14 @@ def set_up(manager: Manager, order: Document) -> None:
     for container in spec.containers:
         if just_booted and container.name not in started:
             manager.start_container(container.name)
+
+
+@tenacity.retry(stop=tenacity.stop_after_delay(_PLUG_TIMEOUT), wait=tenacity.wait_fixed(0.5), reraise=True)
+def _await_cards(sysfs: Path, names: set[str]) -> None:
+    """One that was just plugged in takes the kernel a moment."""
+    vnpu_devices.enable_all(sysfs)
+    if missing := names - {device.identity.name for device in vnpu_devices.find(sysfs)}:
+        raise NotReady(f"The guest does not see the vNPU '{min(missing)}'. Check `lspci` and the kernel's log.")
 
 
 def _mount_cargo() -> bool:

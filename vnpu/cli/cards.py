@@ -74,7 +74,18 @@ def delete(target: Target, name: str, dry_run: bool, as_json: bool) -> None:
 @click.pass_obj
 def list_cards(target: Target, as_json: bool) -> None:
     """List the cards. In a guest, each vNPU is one."""
-    columns = ("name", "driver", "address", "cpus", "policy", "memory", "free_share", "free_memory", "state")
+    columns = (
+        "name",
+        "driver",
+        "address",
+        "numa_node",
+        "cpus",
+        "policy",
+        "memory",
+        "free_share",
+        "free_memory",
+        "state",
+    )
     common.print_rows(reports.cards(target.manager()), as_json, *columns)
 
 

@@ -1,23 +1,28 @@
 """What commands share: their options, and their ways of printing."""
 
+import difflib
 import json
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
 
+from vnpu.host import machine
 from vnpu.manager import Manager
 from vnpu.model import units
 from vnpu.model.layout import Layout
-from vnpu.model.plan import Plan
-from vnpu.model.records import describe
+from vnpu.model.plan import Plan, Preview
+from vnpu.model.records import describe, key_of
+from vnpu.model.settings import Settings
 
 Row = dict[str, Any]
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
+explain = click.option("--explain", is_flag=True, help="Say why each placement won over the others.")
 _SIZES = ("memory", "free_memory", "memory_used")
 _SHARES = ("share", "free_share", "share_of_card")
 
@@ -25,12 +30,24 @@ _SHARES = ("share", "free_share", "share_of_card")
 @dataclass(frozen=True)
 class Target:
     layout: Layout
-    uri: str
+    named_uri: str | None
+    settings_file: Path
+
+    @property
+    def uri(self) -> str:
+        return self.named_uri or machine.default_uri()
 
     def manager(self, dry_run: bool = False) -> Manager:
-        manager = Manager(self.layout, self.uri, dry_run)
+        manager = Manager(self.layout, self.named_uri, dry_run, self._settings)
         manager.recover()
         return manager
+
+    def _settings(self) -> Settings:
+        if not self.settings_file.exists():
+            return Settings()
+        from vnpu.host.settings_file import load_settings
+
+        return load_settings(self.settings_file)
 
 
 def parsed_by(
@@ -52,15 +69,42 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
+def plan_report(plan: Plan | None) -> Row:
+    plan = plan or Plan()
+    changes = [{"action": verb, "kind": r.record.kind, "name": r.record.name} for verb, r in plan.changes]
+    edits = [preview for preview in plan.previews if preview.before not in (None, preview.after)]
+    planned = {change["name"] for change in changes if change["kind"] == "vm"}
+    changes += [{"action": "update", "kind": "vm", "name": edit.name} for edit in edits if edit.name not in planned]
+    for change in changes:
+        # Its record is new, but the domain was there before.
+        if change["kind"] == "vm" and change["name"] in [edit.name for edit in edits]:
+            change["action"] = "update"
+    report = {"changed": bool(changes), "changes": changes, "warnings": list(plan.warnings)}
+    return report | {"explanation": list(plan.explanation), "diff": "\n".join(map(diff_of, edits))}
+
+
+def diff_of(preview: Preview) -> str:
+    lines = (preview.before or "").splitlines(), preview.after.splitlines()
+    return "\n".join(difflib.unified_diff(*lines, preview.name, f"{preview.name} (new)", lineterm=""))
+
+
 def print_plan(plan: Plan, json_wanted: bool, only_planned: bool) -> None:
+    report = plan_report(plan)
     if json_wanted:
-        changes = [{"action": verb, "kind": r.record.kind, "name": r.record.name} for verb, r in plan.changes]
-        print_json({"changed": bool(changes), "changes": changes, "warnings": list(plan.warnings)})
+        print_json(report)
         return
-    for verb, resource in plan.changes:
-        click.echo(f"{f'Would {verb}' if only_planned else f'{verb.title()}d'} {describe(resource.key)}")
-    if not plan.changes:
-        click.echo("Nothing to change")
+    lines = [*plan.explanation, report["diff"] if only_planned else ""]
+    for change in report["changes"]:
+        verb = f"Would {change['action']}" if only_planned else f"{change['action'].title()}d"
+        lines.append(f"{verb} {describe(key_of(change['kind'], change['name']))}")
+    click.echo("\n".join(filter(None, (*lines, "" if report["changed"] else "Nothing to change"))))
+
+
+def print_drawing(drawing: object) -> None:
+    from rich.console import Console
+
+    # Wide, so that no name is ever cut short.
+    Console(markup=False, emoji=False, highlight=False, width=10_000).print(drawing)
 
 
 def print_outcome(verb: str, subject: str, json_wanted: bool, only_planned: bool) -> None:
@@ -77,14 +121,12 @@ def print_rows(rows: Sequence[Row], json_wanted: bool, *keys: str) -> None:
         print_json(rows)
         return
     from rich import box
-    from rich.console import Console
     from rich.table import Table
 
     table = Table(*map(_label, keys), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*(cell(key, row.get(key)) for key in keys))
-    # Wide, so that no name is ever cut short.
-    Console(markup=False, emoji=False, highlight=False, width=10_000).print(table)
+    print_drawing(table)
 
 
 def print_details(row: Row, json_wanted: bool) -> None:
@@ -111,6 +153,7 @@ def cell(key: str, value: Any) -> str:
 
 def _label(key: str) -> str:
     acronyms = {"cpus": "CPUs", "cdi": "CDI", "numa": "NUMA", "pid": "PID", "uuid": "UUID", "vm": "VM"}
+    acronyms |= {"vcpu": "vCPU", "pci": "PCI", "id": "ID", "iommu": "IOMMU", "pcie": "PCIe"}
     label = " ".join(acronyms.get(word, word) for word in key.split("_"))
     return label[0].upper() + label[1:]
 

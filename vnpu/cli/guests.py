@@ -7,6 +7,7 @@ import click
 
 from vnpu.cli import common
 from vnpu.cli.common import Target
+from vnpu.host import vnpu_devices
 from vnpu.manager import Manager, reports
 from vnpu.model.errors import BadInput
 from vnpu.wire import documents
@@ -43,7 +44,8 @@ def guest_package(folder: Path) -> None:
 @common.as_json
 @click.pass_obj
 def agent_start(target: Target, as_json: bool) -> None:
-    """In a guest: start the agent of each vNPU. Init runs this at boot."""
+    """In a guest: start the agent of each vNPU. Run it at boot, and after a hot-plug."""
+    vnpu_devices.enable_all(target.layout.sysfs)
     manager = Manager(target.layout, target.uri)
     manager.journal.recover()
     manager.revive(strict=True)

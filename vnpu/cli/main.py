@@ -19,6 +19,8 @@ _COMMANDS = {
     "slices": ("slice-create", "slice-delete", "slice-info", "slice-list", "exec"),
     "specs": ("apply", "delete", "domxml"),
     "vms": ("list", "start", "shutdown", "destroy", "dumpxml", "guest-exec"),
+    "tuning": ("attach-slice", "detach-slice", "release", "vcpupin", "setvcpus", "setmem", "setcpushare", "check"),
+    "node": ("nodeinfo",),
     "containers": ("container-list", "container-logs", "container-start", "container-stop", "container-wait"),
     "guests": ("agent-start", "agent-set-up", "guest-image", "guest-package"),
     "overview": ("demo", "doctor", "tree"),
@@ -56,11 +58,22 @@ class _Formatter(logging.Formatter):
     envvar="VNPU_SYSFS_ROOT",
     help="The folder that holds devices/ and bus/.  [env: VNPU_SYSFS_ROOT]",
 )
+@click.option(
+    "--settings",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    envvar="VNPU_SETTINGS",
+    help="The host's settings file.  [env: VNPU_SETTINGS]",
+)
 @click.option("-v", "--verbose", is_flag=True, help="Name each step as it starts.")
 @click.version_option(__version__, prog_name="vnpu")
 @click.pass_context
 def cli(
-    context: click.Context, uri: str | None, state_dir: Path | None, sysfs_root: Path | None, verbose: bool
+    context: click.Context,
+    uri: str | None,
+    state_dir: Path | None,
+    sysfs_root: Path | None,
+    settings: Path | None,
+    verbose: bool,
 ) -> None:
     """Split accelerators, and hand the slices to VMs and containers."""
     from vnpu.cli.common import Target
@@ -69,7 +82,8 @@ def cli(
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logging.basicConfig(level=logging.INFO if verbose else logging.WARNING, handlers=[handler])
-    context.obj = Target(machine.find_layout(state_dir, sysfs_root), uri or machine.default_uri())
+    named = uri or os.environ.get("LIBVIRT_DEFAULT_URI") or None
+    context.obj = Target(machine.find_layout(state_dir, sysfs_root), named, settings or machine.default_settings_file())
 
 
 def _fail(message: str, status: int) -> NoReturn:

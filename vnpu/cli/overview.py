@@ -56,7 +56,6 @@ def demo(target: Target, transport: str, as_json: bool) -> None:
 @click.pass_obj
 def tree(target: Target, as_json: bool) -> None:
     """Draw each card with its slices, and the VMs and containers that hold them."""
-    from rich.console import Console
     from rich.tree import Tree
 
     cards = reports.tree(target.manager())
@@ -66,7 +65,7 @@ def tree(target: Target, as_json: bool) -> None:
     for card in cards:
         drawing = Tree(_label(card))
         _draw(drawing, card)
-        Console(markup=False, emoji=False, highlight=False, width=10_000).print(drawing)
+        common.print_drawing(drawing)
 
 
 def _draw(branch: "Tree", node: Row) -> None:

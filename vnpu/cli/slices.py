@@ -18,16 +18,17 @@ from vnpu.model.units import parse_share, parse_size
 
 @click.command("slice-create")
 @common.new_name
-@click.option("--card", help="The card to cut it from.  [default: the first with room]")
+@click.option("--card", help="The card to cut it from.  [default: by the host's strategy]")
 @click.option("--from", "parent", metavar="SLICE", help="Cut it from a slice instead.")
 @click.option(
     "--share", required=True, metavar="PERCENT", callback=parsed_by(parse_share), help="Its part of the time."
 )
 @click.option("--memory", metavar="SIZE", callback=parsed_by(parse_size), help="[default: the same part of the memory]")
+@common.explain
 @common.dry_run
 @common.as_json
 @click.pass_obj
-def create(target: Target, /, dry_run: bool, as_json: bool, **wanted: Any) -> None:
+def create(target: Target, /, explain: bool, dry_run: bool, as_json: bool, **wanted: Any) -> None:
     """Cut a slice.
 
     \b
@@ -35,7 +36,7 @@ def create(target: Target, /, dry_run: bool, as_json: bool, **wanted: Any) -> No
     """
     if wanted["card"] and wanted["parent"]:
         raise BadInput("A slice is cut from a --card or --from another slice. Keep one of the two.")
-    plan = target.manager(dry_run).apply(Spec(slices=(SliceSpec(**wanted),)), only_new=True)
+    plan = target.manager(dry_run).apply(Spec(slices=(SliceSpec(**wanted),)), only_new=True, explain=explain)
     common.print_plan(plan, as_json, dry_run)
 
 

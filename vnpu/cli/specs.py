@@ -1,5 +1,6 @@
 """Commands that take a spec file."""
 
+import logging
 from pathlib import Path
 
 import click
@@ -7,8 +8,8 @@ import click
 from vnpu import planner
 from vnpu.cli import common
 from vnpu.cli.common import Target
+from vnpu.host import text_file
 from vnpu.host.spec_file import load_spec
-from vnpu.manager import Manager
 
 _spec_file = click.argument("spec", type=click.Path(path_type=Path))
 
@@ -16,10 +17,11 @@ _spec_file = click.argument("spec", type=click.Path(path_type=Path))
 @click.command("apply")
 @_spec_file
 @click.option("--prune", is_flag=True, help="Also remove what this spec made and no longer names.")
+@common.explain
 @common.dry_run
 @common.as_json
 @click.pass_obj
-def apply(target: Target, spec: Path, prune: bool, dry_run: bool, as_json: bool) -> None:
+def apply(target: Target, spec: Path, prune: bool, explain: bool, dry_run: bool, as_json: bool) -> None:
     """Make the host match a spec: all of it, or none.
 
     \b
@@ -27,7 +29,7 @@ def apply(target: Target, spec: Path, prune: bool, dry_run: bool, as_json: bool)
     """
     wanted = load_spec(spec)
     common.show_progress()
-    common.print_plan(target.manager(dry_run).apply(wanted, prune), as_json, dry_run)
+    common.print_plan(target.manager(dry_run).apply(wanted, prune, explain=explain), as_json, dry_run)
 
 
 @click.command("delete")
@@ -44,7 +46,23 @@ def delete(target: Target, spec: Path, dry_run: bool, as_json: bool) -> None:
 
 @click.command("domxml")
 @_spec_file
+@click.option("--base", type=click.Path(path_type=Path), metavar="FILE", help="Edit this domain XML, keeping the rest.")
+@common.explain
+@click.option("--dry-run", "--diff", "diff", is_flag=True, help="Print only what the edit changes.")
 @click.pass_obj
-def domxml(target: Target, spec: Path) -> None:
-    """Print the domain XML of a spec's one VM. Changes nothing, and needs no daemon."""
-    click.echo(Manager(target.layout, target.uri, dry_run=True).domain_xml(load_spec(spec)), nl=False)
+def domxml(target: Target, spec: Path, base: Path | None, explain: bool, diff: bool) -> None:
+    """Print the domain XML of a spec's one VM. Changes nothing, and needs no daemon.
+
+    \b
+    vnpu domxml infer.yaml --base win10.xml --explain
+    """
+    from vnpu.manager import placement
+    from vnpu.render import xml
+
+    text = text_file.read(base, xml.MAX_BYTES) if base else None
+    plan = placement.domain_xml(target.manager(dry_run=True), load_spec(spec), text, explain)
+    for warning in plan.warnings:
+        logging.warning("%s", warning)
+    for line in plan.explanation:
+        click.echo(line, err=True)
+    click.echo(common.diff_of(plan.previews[-1]) if diff else plan.previews[-1].after.removesuffix("\n"))

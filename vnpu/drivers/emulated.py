@@ -13,7 +13,8 @@ from vnpu.model.errors import BadInput
 from vnpu.model.host import Host
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Action, Args, Step
-from vnpu.model.records import Attachment, Card, Slice
+from vnpu.model.records import Attachment, Card, Slice, is_vm
+from vnpu.model.topology import Topology
 from vnpu.wire import control
 
 _QEMU_SOCKET = "ivshmem.sock"
@@ -40,6 +41,9 @@ def _stop_card(args: Args, _: None) -> None:
 
 def _start_port(args: Args) -> None:
     folder = Path(args["folder"])
+    if "qemu_user" not in args:  # No VM has the slice.
+        _remove_daemon(folder)
+        return
     make_folder(folder, 0o711)
     arguments = (
         folder / _QEMU_SOCKET,
@@ -62,17 +66,17 @@ class EmulatedDriver(ServedDriver):
         **ServedDriver.actions,
         "emulated.card": Action("starting", _start_card, _stop_card),
         "emulated.port": Action(
-            "opening its port for QEMU", _start_port, lambda args, _: _remove_daemon(Path(args["folder"]))
+            "setting its port for QEMU", _start_port, lambda args, _: _remove_daemon(Path(args["folder"]))
         ),
     }
 
-    def discover(self, layout: Layout) -> list[Card]:
+    def discover(self, layout: Layout, topology: Topology) -> list[Card]:
         return []
 
-    def attachment(self, layout: Layout, name: str, to_vm: bool) -> Attachment:
-        if not to_vm:
-            return super().attachment(layout, name, to_vm)
-        path = layout.port_folder(name) / _QEMU_SOCKET
+    def attachment(self, host: Host, card: Card, name: str, owner: str | None) -> Attachment:
+        if not is_vm(owner):
+            return super().attachment(host, card, name, owner)
+        path = host.layout.port_folder(name) / _QEMU_SOCKET
         if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
             raise BadInput(f"{path} is too long for QEMU. Use a shorter slice name or XDG_RUNTIME_DIR.")
         return Attachment("ivshmem", str(path))
@@ -87,11 +91,12 @@ class EmulatedDriver(ServedDriver):
         return (Step("emulated.card", args),)
 
     def slice_steps(self, host: Host, granted: Slice) -> tuple[Step, ...]:
-        steps = super().slice_steps(host, granted)
+        # The same actions with a VM or without, so that attaching one is an update.
+        steps, folder = super().slice_steps(host, granted), {"folder": str(host.layout.port_folder(granted.name))}
         if granted.attachment.kind != "ivshmem":
-            return steps
+            return (*steps, Step("emulated.port", folder))
         port = {
-            "folder": str(host.layout.port_folder(granted.name)),
+            **folder,
             "card_folder": str(host.layout.card_folder(granted.card)),
             "slices": str(host.layout.slices),
             "qemu_user": host.hypervisor.qemu_user[0],

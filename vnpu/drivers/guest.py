@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from vnpu.drivers.served import ServedDriver, make_daemon_folder
 from vnpu.host import daemons, vnpu_devices
 from vnpu.model.errors import BadInput
+from vnpu.model.host import Host
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Action, Args, Step
-from vnpu.model.records import Attachment, Card
+from vnpu.model.records import Attachment, Card, is_vm
+from vnpu.model.topology import Topology
 from vnpu.wire.window import MAX_LEASES
 
 
@@ -22,16 +24,16 @@ class GuestDriver(ServedDriver):
         "guest.agent": Action("starting its agent", _start_agent),
     }
 
-    def discover(self, layout: Layout) -> list[Card]:
+    def discover(self, layout: Layout, topology: Topology) -> list[Card]:
         return [
             Card(identity.name, "guest", identity.memory, MAX_LEASES, address=folder.name, numa_node=node)
             for folder, identity, node in vnpu_devices.find(layout.sysfs)
         ]
 
-    def attachment(self, layout: Layout, name: str, to_vm: bool) -> Attachment:
-        if to_vm:
+    def attachment(self, host: Host, card: Card, name: str, owner: str | None) -> Attachment:
+        if is_vm(owner):
             raise BadInput("A guest's vNPU cannot be handed on to a nested VM. Use a container.")
-        return super().attachment(layout, name, to_vm)
+        return super().attachment(host, card, name, owner)
 
     def card_steps(self, layout: Layout, card: Card) -> tuple[Step, ...]:
         args = {

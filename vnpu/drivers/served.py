@@ -40,6 +40,9 @@ def _drop_slice(args: Args, _: None) -> None:
 
 
 def _write_cdi(args: Args) -> None:
+    if args["cdi_name"] is None:  # A VM has the slice.
+        _remove_cdi(args, None)
+        return
     path = Path(args["path"])
     path.parent.mkdir(parents=True, exist_ok=True)
     content = cdi.device_file(args["cdi_name"], Path(args["socket_folder"]), daemons.PACKAGE_FOLDER)
@@ -62,7 +65,7 @@ def _cdi_path(layout: Layout, name: str) -> Path:
 class ServedDriver:
     actions: Mapping[str, Action] = {
         "served.slice": Action("cutting it from its card", _put_slice, _drop_slice),
-        "served.cdi": Action("writing its CDI file", _write_cdi, _remove_cdi),
+        "served.cdi": Action("setting its CDI file", _write_cdi, _remove_cdi),
     }
     enforced_by: str
 
@@ -71,11 +74,14 @@ class ServedDriver:
             raise BadInput(f"The card '{card.name}' is a vNPU and has no {request.via}. Leave out `via`.")
         share = request.share or WHOLE
         memory = request.memory or (whole_memory if share == WHOLE else whole_memory * share // WHOLE // MIB * MIB)
+        if request.match is not None:
+            raise BadInput(f"The card '{card.name}' is a vNPU, which no PCI alias can name.")
         if request.via == "passthrough" and (request.parent or (share, memory) != (WHOLE, whole_memory)):
             raise BadInput("`via: passthrough` gives a whole card. Leave out `share`, `memory` and `from`.")
         return Grant(share, max(memory, MIB), request.via or "time-slice", self.enforced_by)
 
-    def attachment(self, layout: Layout, name: str, to_vm: bool) -> Attachment:
+    def attachment(self, host: Host, card: Card, name: str, owner: str | None) -> Attachment:
+        layout = host.layout
         return Attachment("socket", str(layout.slices / name / SLICE_SOCKET), f"{layout.cdi_kind}={name}")
 
     def slice_steps(self, host: Host, granted: Slice) -> tuple[Step, ...]:
@@ -83,11 +89,8 @@ class ServedDriver:
         folder = str(layout.slices / granted.name)
         node = {"name": granted.name, "parent": granted.parent, "share": grant.share, "memory": grant.memory}
         cut = {"card_folder": str(layout.card_folder(granted.card)), "folder": folder, "node": node}
-        steps = [Step("served.slice", cut)]
-        if granted.attachment.cdi_name:
-            device = {"cdi_name": granted.attachment.cdi_name, "socket_folder": folder}
-            steps.append(Step("served.cdi", {"path": str(_cdi_path(layout, granted.name)), **device}))
-        return tuple(steps)
+        device = {"cdi_name": granted.attachment.cdi_name, "socket_folder": folder}
+        return Step("served.slice", cut), Step("served.cdi", {"path": str(_cdi_path(layout, granted.name)), **device})
 
     def read(self, layout: Layout, card: Card, slices: Sequence[Slice]) -> Reading:
         try:

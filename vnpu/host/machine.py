@@ -6,9 +6,8 @@ import re
 import tempfile
 from pathlib import Path
 
-from vnpu.model.errors import BadInput, NotReady
+from vnpu.model.errors import NotReady
 from vnpu.model.layout import Layout
-from vnpu.model.units import parse_cpus
 
 
 def is_root() -> bool:
@@ -21,6 +20,10 @@ def default_uri() -> str:
 
 def _xdg(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / default) / "vnpu"
+
+
+def default_settings_file() -> Path:
+    return (Path("/etc/vnpu") if is_root() else _xdg("XDG_CONFIG_HOME", ".config")) / "settings.yaml"
 
 
 def find_layout(state_dir: Path | None = None, sysfs_root: Path | None = None) -> Layout:
@@ -42,7 +45,7 @@ def find_layout(state_dir: Path | None = None, sysfs_root: Path | None = None) -
         cdi=Path("/var/run/cdi") if is_root() else run / "cdi",
         # QEMU's own user can reach libvirt's folder, and AppArmor and SELinux expect disks there.
         vm_files=Path("/var/lib/libvirt/images") if is_root() else state / "vms",
-        sysfs=sysfs_root or Path("/sys"),
+        sysfs=(sysfs_root or Path("/sys")).resolve(),
     )
 
 
@@ -63,24 +66,6 @@ def link(path: Path, target: Path) -> None:
         new = path.with_suffix(f".{os.getpid()}")
         new.symlink_to(target)
         new.replace(path)
-
-
-def online_cpus(sysfs: Path) -> tuple[int, ...]:
-    folder = sysfs / "devices/system/cpu"
-    if (folder / "online").exists():
-        return parse_cpus((folder / "online").read_text())
-    cpus = [
-        int(cpu.name[3:])
-        for cpu in folder.glob("cpu[0-9]*")
-        if not (cpu / "online").exists() or (cpu / "online").read_text().strip() != "0"
-    ]
-    if not cpus:
-        raise BadInput(f"{sysfs} shows no CPUs. The sysfs root is the folder that holds devices/ and bus/.")
-    return tuple(sorted(cpus))
-
-
-def total_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def has_kvm() -> bool:

@@ -3,105 +3,51 @@
 import os
 import re
 import shlex
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
-from vnpu.host import yaml_tree
+from vnpu.host import nova_properties, yaml_tree
+from vnpu.host import spec_values as read
+from vnpu.host.spec_values import Keys
 from vnpu.host.yaml_tree import Value
-from vnpu.model import units
 from vnpu.model.spec import CardSpec, ContainerSpec, Image, SliceSpec, Spec, VmSpec, Volume
 
-T = TypeVar("T")
-Reader = Callable[[Value], T]
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_MOST_VCPUS = 4096
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 _IMAGE_NAME = re.compile(r"[a-z0-9][A-Za-z0-9_./:@-]*")
 _PORT = re.compile(r"[0-9a-f.:\[\]-]*[0-9](/(tcp|udp|sctp))?")
 
 
 def load_spec(path: Path) -> Spec:
-    keys: dict[str, Reader[object]] = {
-        "name": _name,
-        "cards": _list(_card),
-        "slices": _list(_named_slice),
-        "vms": _list(_vm),
-        "containers": _list(_container),
+    keys: Keys = {
+        "name": read.name,
+        "cards": read.list_of(_card),
+        "slices": read.list_of(_named_slice),
+        "vms": read.list_of(_vm),
+        "containers": read.list_of(_container),
     }
     fields = yaml_tree.load(path).fields(keys)
     return Spec(origin=fields.pop("name", str(path.resolve())), **fields)
 
 
-def _list(read: Reader[T]) -> Reader[tuple[T, ...]]:
-    return lambda value: tuple(read(item) for item in value.items())
-
-
-def _one_of(*choices: str) -> Reader[str]:
-    def read(value: Value) -> str:
-        if value.text().lower() not in choices:
-            raise value.error(f"'{value.text()}' is not one of {', '.join(choices)}.")
-        return value.text().lower()
-
-    return read
-
-
-def _name(value: Value) -> str:
-    return value.parsed(units.parse_name)
-
-
-def _size(value: Value) -> int:
-    return value.parsed(units.parse_size)
-
-
-def _boolean(value: Value) -> bool:
-    return _BOOLEANS[_one_of(*_BOOLEANS)(value)]
-
-
-def _count(value: Value) -> int:
-    if not re.fullmatch(r"[0-9]{1,4}", value.text()) or int(value.text()) == 0:
-        raise value.error(f"'{value.text()}' is not a whole number from 1 to 9999.")
-    return int(value.text())
-
-
-def _path(value: Value, text: str | None = None) -> str:
-    return os.path.normpath(value.folder / os.path.expanduser(text or value.text()))
-
-
 def _card(value: Value) -> CardSpec:
-    hardware: dict[str, Reader[object]] = {
-        "cpus": lambda cpus: cpus.parsed(units.parse_cpus),
-        "memory": _size,
-        "sandbox": _boolean,
+    hardware: Keys = {
+        "cpus": read.cpus,
+        "memory": read.size,
+        "sandbox": read.boolean,
     }
-    keys: dict[str, Reader[object]] = {
-        "name": _name,
+    keys: Keys = {
+        "name": read.name,
         "emulated": lambda emulated: emulated.fields(hardware, "cpus", "memory"),
         "policy": Value.text,
-        "max_instances": _count,
+        "max_instances": read.number(1, 9999),
     }
     fields = value.fields(keys, "name", "emulated")
     return CardSpec(**fields.pop("emulated"), **fields)
 
 
-def _slice(value: Value, *required: str) -> SliceSpec:
-    keys: dict[str, Reader[object]] = {
-        "name": _name,
-        "card": Value.text,
-        "from": _name,
-        "share": lambda share: share.parsed(units.parse_share),
-        "memory": _size,
-        "via": _one_of("passthrough", "sriov", "mdev"),
-    }
-    fields = value.fields(keys, *required)
-    if "card" in fields and "from" in fields:
-        raise value.error("A slice is cut from a `card` or `from` another slice. Keep one of the two.")
-    if "share" not in fields and "from" not in fields and fields.get("via") != "passthrough":
-        raise value.error("The key 'share' is missing. Add it, or `via: passthrough` for a whole card.")
-    return SliceSpec(name=fields.pop("name", ""), parent=fields.pop("from", None), **fields)
-
-
 def _named_slice(value: Value) -> SliceSpec:
-    return _slice(value, "name")
+    return read.slice_spec(value, "name")
 
 
 def _volume(value: Value) -> Volume:
@@ -109,16 +55,16 @@ def _volume(value: Value) -> Volume:
     if not source or not target.startswith("/") or options[:-1] not in ([], ["ro"], ["rw"]):
         raise value.error(f"'{value.text()}' is not SOURCE:/TARGET or SOURCE:/TARGET:ro.")
     is_path = "/" in source or source.startswith((".", "~"))
-    return Volume(_path(value, source) if is_path else source, target, "ro" in options)
+    return Volume(read.path(value, source) if is_path else source, target, "ro" in options)
 
 
 def _file(value: Value) -> Volume:
     volume = _volume(value)
-    return replace(volume, source=_path(value, volume.source))
+    return replace(volume, source=read.path(value, volume.source))
 
 
 def _image(value: Value) -> Image:
-    path = _path(value)
+    path = read.path(value)
     if os.path.isdir(path):
         return Image("folder", path)
     if os.path.isfile(path) or not _IMAGE_NAME.fullmatch(value.text()) or value.text().endswith(".tar"):
@@ -128,7 +74,7 @@ def _image(value: Value) -> Image:
 
 def _command(value: Value) -> tuple[str, ...]:
     try:
-        return _list(Value.text)(value) if value.is_list else tuple(shlex.split(value.text()))
+        return read.list_of(Value.text)(value) if value.is_list else tuple(shlex.split(value.text()))
     except ValueError as error:
         raise value.error(f"The command cannot be split into words ({error}). Write it as a list.") from error
 
@@ -151,15 +97,15 @@ def _port(value: Value) -> str:
 
 
 def _container(value: Value) -> ContainerSpec:
-    keys: dict[str, Reader[object]] = {
-        "name": _name,
+    keys: Keys = {
+        "name": read.name,
         "image": _image,
-        "slice": _slice,
+        "slice": read.slice_spec,
         "command": _command,
         "env": _env,
-        "volumes": _list(_volume),
-        "ports": _list(_port),
-        "network": _name,
+        "volumes": read.list_of(_volume),
+        "ports": read.list_of(_port),
+        "network": read.name,
     }
     container = ContainerSpec(**value.fields(keys, "name", "image"))
     if container.image.kind == "folder" and not container.command:
@@ -170,28 +116,55 @@ def _container(value: Value) -> ContainerSpec:
 
 
 def _vm(value: Value) -> VmSpec:
-    keys: dict[str, Reader[object]] = {
-        "name": _name,
-        "vcpus": _count,
-        "memory": _size,
-        "cpu_policy": _one_of("shared", "dedicated"),
-        "image": _path,
-        "kernel": _path,
-        "initrd": _path,
+    new_only: Keys = {
+        "image": read.path,
+        "kernel": read.path,
+        "initrd": read.path,
         "cmdline": Value.text,
-        "firmware": _one_of("bios", "efi"),
-        "iommu": _boolean,
-        "agent": _boolean,
-        "start": _boolean,
-        "slices": _list(_named_slice),
-        "files": _list(_file),
-        "containers": _list(_container),
+        "firmware": read.one_of("bios", "efi"),
+        "arch": read.one_of("x86_64", "aarch64"),
+        "virt_type": read.one_of("kvm", "qemu"),
+        "iothreads": read.number(0, 64),
+        "iommu": read.boolean,
+        "agent": read.boolean,
+        "start": read.boolean,
+        "files": read.list_of(_file),
+        "containers": read.list_of(_container),
     }
-    vm = VmSpec(**value.fields(keys, "name"))
+    keys: Keys = {
+        "name": lambda name: name,
+        "description": _description,
+        "existing": read.boolean,
+        "pins": read.one_of("auto", "keep", "replace"),
+        "vcpus": read.number(1, _MOST_VCPUS),
+        "max_vcpus": read.number(1, _MOST_VCPUS),
+        "memory": read.size,
+        "current_memory": read.size,
+        "cpu_policy": nova_properties.cpu_policy,
+        "cpu_share": read.share,
+        "properties": nova_properties.vm_fields,
+        "spare_ports": read.number(0, 16),
+        "slices": read.list_of(_named_slice),
+    }
+    fields = value.fields(keys | new_only, "name")
+    properties = fields.pop("properties", {})
+    if "cpu_policy" in fields and properties.get("cpu_policy", fields["cpu_policy"]) != fields["cpu_policy"]:
+        raise value.error("`cpu_policy` and hw:cpu_policy disagree. Keep one.")
+    if fields.get("existing") and (given := [key for key in new_only if key in fields]):
+        raise value.error(f"An existing domain keeps its own boot and disks. Remove {', '.join(given)}.")
+    # A domain that exists has whatever name libvirt allowed it.
+    fields["name"] = fields["name"].text() if fields.get("existing") else read.name(fields["name"])
+    vm = VmSpec(**fields | properties)
     if (vm.initrd or vm.cmdline) and not vm.kernel:
         raise value.error("`initrd` and `cmdline` go with `kernel`. Add it, or remove them.")
-    if (vm.files or vm.containers) and not vm.has_guest_side:
+    if (vm.files or vm.containers) and (vm.image is None or vm.agent is False):
         raise value.error("`files` and `containers` need an `image`, and `agent` left on.")
-    if not (vm.cmdline + (vm.image or "")).isprintable():
-        raise value.error("`cmdline` and `image` must each be one line of printable text.")
+    if not "".join(filter(None, (vm.name, vm.cmdline, vm.image, vm.kernel, vm.initrd))).isprintable():
+        raise value.error("`name`, `cmdline` and the boot files must each be one line of printable text.")
     return vm
+
+
+def _description(value: Value) -> str:
+    if _NOT_IN_XML.search(value.text()):
+        raise value.error("The description has a control character, which XML cannot hold. Remove it.")
+    return value.text()

@@ -10,6 +10,7 @@ from vnpu.model.units import parse_name
 from vnpu.wire.window import PAGE_SIZE, WINDOW_SIZE, Identity
 
 _IVSHMEM = ("0x1af4", "0x1110")
+_COMMAND, _MEMORY_ENABLED = 4, 0b10  # In configuration space.
 _IDENTITIES = Path("/run/vnpu/identities")
 
 
@@ -32,11 +33,21 @@ def find(sysfs: Path) -> list[VnpuDevice]:
     return devices
 
 
+def enable_all(sysfs: Path) -> None:
+    """The firmware does this for the devices that are there at boot. Until then, a window reads as all ones."""
+    for folder in (sysfs / "bus/pci/devices").glob("*"):
+        with contextlib.suppress(OSError):
+            if _could_be_one(folder) and not (folder / "config").read_bytes()[_COMMAND] & _MEMORY_ENABLED:
+                (folder / "enable").write_text("1")
+
+
+def _could_be_one(folder: Path) -> bool:
+    ids = (folder / "vendor").read_text().strip(), (folder / "device").read_text().strip()
+    return ids == _IVSHMEM and (folder / "resource2").stat().st_size >= WINDOW_SIZE
+
+
 def read_identity(folder: Path) -> Identity | None:
-    for attribute, expected in zip(("vendor", "device"), _IVSHMEM, strict=True):
-        if (folder / attribute).read_text().strip() != expected:
-            return None
-    if (folder / "resource2").stat().st_size < WINDOW_SIZE:
+    if not _could_be_one(folder):
         return None
     try:
         with (folder / "resource2").open("rb") as bar, mmap.mmap(bar.fileno(), PAGE_SIZE, prot=mmap.PROT_READ) as page:

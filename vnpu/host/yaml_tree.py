@@ -4,45 +4,41 @@ Every scalar stays text until its key says what it is. So YAML's guesses, by whi
 and `0000:01:00.0` is a number, never apply.
 """
 
-import codecs
 import difflib
+import json
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
+from vnpu.host import text_file
 from vnpu.model.errors import BadInput
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # Counted after aliases are expanded.
+MAX_DEPTH = 32
 T = TypeVar("T")
-_NULL = "tag:yaml.org,2002:null"
-
-
-class _File:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.values = 0
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SURROGATES = re.compile(r"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re.IGNORECASE)
 
 
 class Value:
-    def __init__(self, node: yaml.Node, file: _File) -> None:
+    def __init__(self, node: yaml.Node, file: Path) -> None:
         self._node, self._file = node, file
-        file.values += 1
-        if file.values > MAX_VALUES:
-            raise BadInput(f"{file.path} expands to over {MAX_VALUES} values. Split it, or use fewer aliases.")
 
     @property
     def folder(self) -> Path:
-        return self._file.path.resolve().parent
+        return self._file.resolve().parent
 
     @property
     def is_list(self) -> bool:
         return isinstance(self._node, yaml.SequenceNode)
 
     def error(self, message: str) -> BadInput:
-        return BadInput(f"{self._file.path}, line {self._node.start_mark.line + 1}: {message}")
+        return BadInput(f"{self._file}, line {self._node.start_mark.line + 1}: {message}")
 
     def text(self) -> str:
         if not isinstance(self._node, yaml.ScalarNode):
@@ -67,19 +63,24 @@ class Value:
         if not isinstance(self._node, yaml.MappingNode):
             raise self.error("Expected a mapping of `key: value` pairs.")
         pairs: dict[str, tuple[Value, Value]] = {}
+        merged: dict[str, tuple[Value, Value]] = {}
         for key_node, value_node in self._node.value:
-            key = Value(key_node, self._file)
-            if key.text() in pairs:
+            key, value = Value(key_node, self._file), Value(value_node, self._file)
+            if key_node.tag == _MERGE:
+                sources = value.items() if value.is_list else [value]
+                merged |= {pair[0].text(): pair for source in reversed(sources) for pair in source.pairs()}
+            elif key.text() in pairs:
                 raise key.error(f"The key '{key.text()}' is repeated. Keep one.")
-            pairs[key.text()] = key, Value(value_node, self._file)
-        return list(pairs.values())
+            else:
+                pairs[key.text()] = key, value
+        return list((merged | pairs).values())
 
     def fields(self, readers: Mapping[str, Callable[["Value"], Any]], *required: str) -> dict[str, Any]:
         """Read a mapping with known keys. A key with no value counts as left out."""
         found = {}
         for key, value in self.pairs():
             if key.text() not in readers:
-                near = difflib.get_close_matches(key.text(), readers, 1)
+                near = difflib.get_close_matches(key.text()[:100].lower(), readers, 1)
                 fix = f"Did you mean '{near[0]}'?" if near else f"The keys here are {', '.join(readers)}."
                 raise key.error(f"The key '{key.text()}' is unknown. {fix}")
             if value._node.tag != _NULL:
@@ -91,26 +92,46 @@ class Value:
 
 
 def load(path: Path) -> Value:
+    root = load_or_none(path)
+    if root is None:
+        raise BadInput(f"{path} is empty. Name at least one card, slice, VM or container in it.")
+    return root
+
+
+def load_or_none(path: Path) -> Value | None:
+    text = text_file.read(path, MAX_BYTES)
+    if text.lstrip().startswith("{"):
+        # JSON may be indented with tabs, and writes a rare character as two escapes. YAML does neither.
+        text = _SURROGATES.sub(lambda pair: json.loads(f'"{pair[0]}"') if pair[1] else pair[0], text.replace("\t", " "))
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise BadInput(f"{path} is over 1MiB, the limit for a spec. Split it.")
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-        if text.lstrip().startswith("{"):
-            text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not.
-        root = yaml.compose(text, yaml.SafeLoader)
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise BadInput(f"{path} is not text. Save it as UTF-8.") from error
-    except RecursionError as error:
-        raise BadInput(f"{path} is nested too deeply to be a spec.") from error
+        _check_limits(path, text)
+        root = yaml.compose(text, _LOADER)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise BadInput(f"{path}, line {line}: This is not valid YAML or JSON: {error.problem}.") from error
     except yaml.YAMLError as error:
         raise BadInput(f"{path} is not valid YAML or JSON: {str(error).splitlines()[0]}.") from error
-    if root is None:
-        raise BadInput(f"{path} is empty. Name at least one card, slice, VM or container in it.")
-    return Value(root, _File(path))
+    return None if root is None or root.tag == _NULL else Value(root, path)
+
+
+def _check_limits(path: Path, text: str) -> None:
+    """On the stream of events, so that nothing too deep or too large is ever built."""
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    values = 0
+    for event in yaml.parse(text, _LOADER):
+        place = f"{path}, line {event.start_mark.line + 1 if event.start_mark else 1}"
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in opened):
+                raise BadInput(f"{place}: The alias *{event.anchor} is inside what it names. Write the value out.")
+            values += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, first = opened.pop()
+            sizes[anchor] = values - first
+        elif isinstance(event, yaml.NodeEvent):
+            opened += [(event.anchor, values)] * isinstance(event, yaml.CollectionStartEvent)
+            values += 1
+        if len(opened) > MAX_DEPTH:
+            raise BadInput(f"{place}: This is nested too deeply, over {MAX_DEPTH} levels.")
+        if values > MAX_VALUES:
+            raise BadInput(f"{place}: The file expands to over {MAX_VALUES} values. Split it, or use fewer aliases.")

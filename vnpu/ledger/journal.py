@@ -84,8 +84,9 @@ class Journal:
         return plan
 
     def _advance(self, plan: Plan) -> None:
-        for resource in _in_order([*plan.update, *plan.create]):
-            if resource in plan.update:
+        updated = {resource.key for resource in plan.update}
+        for resource in self._in_order([*plan.update, *plan.create], updated):
+            if resource.key in updated:
                 for step in _differing(resource, self._ledger.previous(resource.key)):
                     self.do(resource.key, step)
                 continue
@@ -110,7 +111,8 @@ class Journal:
         problems = []
         resources = self._ledger.resources()
         stuck = [resource for resource in resources.values() if resource.state == State.QUARANTINED]
-        for resource in reversed(_in_order([r for r in resources.values() if r.plan == number])):
+        own = [resource for resource in resources.values() if resource.plan == number]
+        for resource in reversed(self._in_order(own, {r.key for r in own if r.state == State.UPDATING})):
             try:
                 self._settle(resource, stuck)
             except (VnpuError, OSError) as error:
@@ -138,10 +140,17 @@ class Journal:
                 self._ledger.forget_step(resource.key, number)
             self._ledger.remove(resource.key)
 
-
-def _in_order(resources: list[Resource]) -> list[Resource]:
-    kinds = list(RECORD_TYPES)
-    return sorted(resources, key=lambda resource: kinds.index(resource.record.kind))
+    def _in_order(self, resources: list[Resource], updated: set[str]) -> list[Resource]:
+        """Each kind before those that may need it. What an update lets go of changes only after that update."""
+        kinds = list(RECORD_TYPES)
+        let_go = {
+            key
+            for resource in resources
+            if resource.key in updated
+            for key in self._ledger.previous(resource.key).needs
+            if key not in resource.needs
+        }
+        return sorted(resources, key=lambda resource: (resource.key in let_go, kinds.index(resource.record.kind)))
 
 
 def _differing(wanted: Resource, other: Resource) -> list[Step]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,11 +48,11 @@ def _resource(key: str, body: str, state: str, plan: int | None, problem: str | 
 
 
 class Ledger:
-    def __init__(self, folder: Path, writable: bool = True) -> None:
-        """A ledger that is not `writable` creates nothing on disk, and is empty if there is none."""
-        self.path = folder / FILE_NAME
+    def __init__(self, folder: Path | None, writable: bool = True) -> None:
+        """A ledger that is not `writable` creates nothing on disk. It is empty if there is none, or no folder."""
+        self.path = (folder or Path(os.devnull)) / FILE_NAME
         with self._explained():
-            if writable:
+            if folder and writable:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
                 if not self.path.exists():
                     self.path.touch(0o600)  # It holds containers' environments.

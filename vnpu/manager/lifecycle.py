@@ -5,8 +5,8 @@ import os
 from vnpu.host import machine
 from vnpu.host.daemons import PACKAGE_FOLDER
 from vnpu.manager.core import Manager
+from vnpu.model.domain import Domain
 from vnpu.model.errors import BadInput, NotFound, VnpuError
-from vnpu.model.host import Domain
 from vnpu.model.records import Container, Slice, Vm, describe, key_of
 from vnpu.runtimes import domains
 from vnpu.runtimes.guest import Guest
@@ -21,7 +21,9 @@ def start_vm(manager: Manager, name: str) -> None:
     domains.start({"uri": manager.uri, "uuid": domain.uuid, "start": True})
     resource = manager.ledger.resources().get(key_of("vm", domain.name))
     if resource is not None and isinstance(resource.record, Vm) and resource.record.uuid == domain.uuid:
-        manager.journal.do(resource.key, next(step for step in resource.steps if step.action == "vm.guest"))
+        for step in resource.steps:
+            if step.action == "vm.guest":
+                manager.journal.do(resource.key, step)
 
 
 def shut_down_vm(manager: Manager, name: str) -> None:
@@ -59,12 +61,14 @@ def workload_environment(manager: Manager, name: str) -> dict[str, str]:
     """The environment in which a program finds a slice, or in a guest a whole vNPU."""
     domains.check_local(manager.uri)
     slices = {granted.name: granted for granted in manager.records(Slice)}
-    if name not in slices and any(card.name == name for card in manager.found_cards):
+    if name not in slices and any(card.name == name and card.driver == "guest" for card in manager.found_cards):
         socket = str(DEVICES_FOLDER / name / SLICE_SOCKET)
     else:
         granted = manager.record(Slice, name)
         if granted.owner is not None:
             raise VnpuError(f"The slice '{name}' belongs to the {describe(granted.owner)}. Run the program there.")
+        if granted.attachment.kind != "socket":
+            raise BadInput(f"The slice '{name}' is a real card, which only a VM can use. See `vnpu attach-slice`.")
         socket = granted.attachment.path
     # So that any Python with numpy can import the runtime, without seeing vnpu's own libraries.
     runtime = manager.layout.state / "runtime"

@@ -4,13 +4,17 @@ import logging
 import os
 from typing import Any
 
+from vnpu.drivers import DRIVERS
 from vnpu.manager.core import Manager
 from vnpu.model.driver import Reading
 from vnpu.model.errors import NotFound, VnpuError
+from vnpu.model.host import Host
 from vnpu.model.plan import Resource, State
 from vnpu.model.records import Card, Container, Slice, Vm, key_of
-from vnpu.model.units import percent
-from vnpu.planner.slices import Free
+from vnpu.model.topology import PciFunction
+from vnpu.model.units import parse_address, percent
+from vnpu.planner import claims
+from vnpu.planner.draft import Draft
 from vnpu.runtimes import domains, podman
 from vnpu.runtimes.guest import Guest
 
@@ -21,29 +25,45 @@ _USAGE = ("sessions", "busy_seconds", "memory_used", "worker_pid", "worker_failu
 
 def one(rows: list[Row], kind: str, name: str) -> Row:
     for row in rows:
-        if name in (row["name"], row.get("address")):
+        if row["name"] == name or row.get("address") == (parse_address(name) or ""):
             return row
     raise NotFound(f"There is no {kind} '{name}'. See `vnpu {kind}-list`.")
 
 
-def cards(manager: Manager) -> list[Row]:
-    resources, readings, granted = manager.ledger.resources(), manager.readings(), manager.records(Slice)
+def cards(manager: Manager, host: Host | None = None) -> list[Row]:
+    listed, readings = manager.cards(), manager.readings()
+    host = host or manager.observe(None if any(card.address and card.driver != "guest" for card in listed) else False)
+    draft = Draft(host, DRIVERS)
+    holders = claims.domain_holders(draft) | claims.slice_holders(draft)
     rows = []
-    for card in manager.cards():
-        own = [one for one in granted if one.card == card.name]
-        free = Free.left_of(card.memory, (one.grant for one in own if one.parent is None))
-        reading = readings.get(card.name, Reading())
-        problem = _ledger_problem(resources.get(key_of("card", card.name))) or reading.problem
+    for card in listed:
+        free, reading = draft.free_on(card), readings.get(card.name, Reading())
+        problem = _ledger_problem(host.resources.get(key_of("card", card.name))) or reading.problem
+        holder = holders.get(card.address or "")
         row = {name: getattr(card, name) for name in ("name", "driver", "address", "numa_node", "policy")}
+        row |= {"state": "unavailable" if problem else "available", "problem": problem, "cpus": list(card.cpus)}
+        row |= {"memory": card.memory or None, "free_memory": free.memory if card.memory else None}
         row |= {
-            "state": "unavailable" if problem else "available",
-            "problem": problem,
-            "cpus": list(card.cpus),
+            "free_share": 0 if holder else percent(free.share),
+            "held_by": holder,
+            "max_instances": card.max_instances,
         }
-        row |= {"memory": card.memory, "free_share": percent(free.share), "free_memory": free.memory}
-        row |= {"max_instances": card.max_instances, "slices": [one.name for one in own]}
+        row |= {"slices": [one.name for one in draft.records(Slice) if one.card == card.name]}
+        row |= _pci_facts(host.topology.functions.get(card.address or ""))
         rows.append(row | ({"sandbox": card.sandbox} if card.cpus else {}) | reading.details)
     return rows
+
+
+def _pci_facts(function: PciFunction | None) -> Row:
+    if function is None:
+        return dict.fromkeys(("pci_id", "host_driver", "iommu_group", "pcie_path"))
+    known = function.vendor is not None and function.device is not None
+    return {
+        "pci_id": f"{function.vendor:04x}:{function.device:04x}" if known else None,
+        "host_driver": function.driver,
+        "iommu_group": function.iommu_group,
+        "pcie_path": list(function.path),
+    }
 
 
 def slices(manager: Manager) -> list[Row]:
@@ -59,7 +79,9 @@ def slices(manager: Manager) -> list[Row]:
 def _slice(one: Slice, resource: Resource, card: Card | None, reading: Reading | None, others: dict[str, Slice]) -> Row:
     reading = reading or Reading(problem="Its card is gone.")
     use = reading.slices.get(one.name)
-    problem = _ledger_problem(resource) or reading.problem or (None if use else "Its card does not serve it.")
+    problem = (
+        _ledger_problem(resource) or reading.problem or (None if use is not None else "Its card does not serve it.")
+    )
     leases = {name: lease for name, lease in reading.slices.items() if name.startswith(one.name + "@")}
     sessions = sum(part.get("sessions") or 0 for part in (use or {}, *leases.values()))
     return {
@@ -67,14 +89,14 @@ def _slice(one: Slice, resource: Resource, card: Card | None, reading: Reading |
         "card": one.card,
         "parent": one.parent,
         "share": percent(one.grant.share),
-        "memory": one.grant.memory,
+        "memory": one.grant.memory or None,
         "state": "unavailable" if problem else "in-use" if sessions else "available",
         "problem": problem,
         "owner": one.owner,
         "cdi_name": one.attachment.cdi_name,
         "specification": {
             "share_of_card": round(_part_of_card(one, others) * 100, 6),
-            "memory": one.grant.memory,
+            "memory": one.grant.memory or None,
             "via": one.grant.via,
             "enforced_by": one.grant.enforced_by,
         },
@@ -111,10 +133,11 @@ def _ledger_problem(resource: Resource | None) -> str | None:
 
 
 def vms(manager: Manager) -> list[Row]:
-    ours = {vm.uuid: vm for vm in manager.records(Vm)}
+    resources = manager.ledger.resources().values()
+    ours = {r.record.uuid: r.needs for r in resources if isinstance(r.record, Vm)}
     return [
         {"name": domain.name, "uuid": domain.uuid, "state": domain.state, "managed": domain.uuid in ours}
-        | {"slices": [wanted.name for wanted in ours[domain.uuid].spec.slices] if domain.uuid in ours else []}
+        | {"slices": [key.partition("/")[2] for key in ours.get(domain.uuid, ())]}
         for domain in domains.list_all(manager.uri)
     ]
 

@@ -31,7 +31,7 @@ def _field_types(kind: Any) -> dict[str, Any]:
 def _convert(kind: Any, plain: Any) -> Any:
     if not isinstance(plain, dict | list):
         return plain
-    if isinstance(kind, types.UnionType):
+    if isinstance(kind, types.UnionType):  # Always written with its one structured type first.
         return _convert(typing.get_args(kind)[0], plain)
     if typing.get_origin(kind) is tuple:
         return tuple(_convert(typing.get_args(kind)[0], item) for item in plain)

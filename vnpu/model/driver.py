@@ -9,6 +9,7 @@ from vnpu.model.layout import Layout
 from vnpu.model.plan import Action, Step
 from vnpu.model.records import Attachment, Card, Grant, Slice
 from vnpu.model.spec import SliceSpec
+from vnpu.model.topology import Topology
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,13 @@ class Driver(Protocol):
     def actions(self) -> Mapping[str, Action]:
         """The actions that its steps name."""
 
-    def discover(self, layout: Layout) -> list[Card]:
+    def discover(self, layout: Layout, topology: Topology) -> list[Card]:
         """The cards that are there."""
 
     def carve(self, card: Card, request: SliceSpec, whole_memory: int) -> Grant:
-        """What it would grant out of a card or slice that has `whole_memory`. Pure."""
+        """What it would grant out of a card or slice that has `whole_memory`, or BadInput. Pure."""
 
-    def attachment(self, layout: Layout, name: str, to_vm: bool) -> Attachment:
+    def attachment(self, host: Host, card: Card, name: str, owner: str | None) -> Attachment:
         """How the slice would reach its owner. Pure."""
 
     def card_steps(self, layout: Layout, card: Card) -> tuple[Step, ...]:

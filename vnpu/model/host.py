@@ -1,21 +1,13 @@
 """A frozen snapshot of a machine, which is all that the planner sees of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from vnpu.model.domain import Domain
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Resource
 from vnpu.model.records import Card
-
-
-@dataclass(frozen=True)
-class Domain:
-    name: str
-    uuid: str
-    state: str
-
-    @property
-    def running(self) -> bool:
-        return self.state != "shut off"
+from vnpu.model.settings import Settings
+from vnpu.model.topology import Topology
 
 
 @dataclass(frozen=True)
@@ -23,15 +15,18 @@ class Hypervisor:
     uri: str
     kvm: bool
     qemu_user: tuple[int, int]  # Its user and group ids.
-    domains: tuple[Domain, ...] = ()
+    domains: tuple[Domain, ...] = ()  # Empty also when libvirt was not asked.
+    is_preview: bool = False  # Only the XML is wanted, so what bars changing a domain is no bar.
+
+    def domain(self, name_or_uuid: str) -> Domain | None:
+        return next((domain for domain in self.domains if name_or_uuid in (domain.name, domain.uuid)), None)
 
 
 @dataclass(frozen=True)
 class Host:
     layout: Layout
-    arch: str
-    cpus: tuple[int, ...]
-    memory: int
+    topology: Topology
     found_cards: tuple[Card, ...]  # Emulated cards are not found but made, so they are resources.
     resources: dict[str, Resource]
     hypervisor: Hypervisor
+    settings: Settings = field(default_factory=Settings)

@@ -58,11 +58,22 @@ class Resource:
 
 
 @dataclass(frozen=True)
+class Preview:
+    """A domain's XML, without its secrets, before and after a plan."""
+
+    name: str
+    before: str | None
+    after: str
+
+
+@dataclass(frozen=True)
 class Plan:
     create: tuple[Resource, ...] = ()
     update: tuple[Resource, ...] = ()  # The same actions as before, with other arguments.
     delete: tuple[Resource, ...] = ()
     warnings: tuple[str, ...] = ()
+    explanation: tuple[str, ...] = ()  # Lines that say why each placement won.
+    previews: tuple[Preview, ...] = ()
 
     @property
     def changes(self) -> list[tuple[str, Resource]]:

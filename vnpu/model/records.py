@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from vnpu.model.placement import Placement
 from vnpu.model.spec import ContainerSpec, VmSpec
 
 
@@ -11,22 +12,24 @@ class Card:
     kind: ClassVar[str] = "card"
     name: str
     driver: str
-    memory: int
+    memory: int  # 0 if it is not known.
     max_instances: int
     policy: str | None = None
     cpus: tuple[int, ...] = ()
     sandbox: bool = True
     address: str | None = None
     numa_node: int | None = None
+    listed: bool = True  # Otherwise it is a device that is used only when it is asked for.
 
 
 @dataclass(frozen=True)
 class Attachment:
     """How a slice reaches its owner."""
 
-    kind: str  # "socket" for processes and containers, "ivshmem" for a VM.
-    path: str
+    kind: str  # "socket" for processes and containers; "ivshmem" or "pci" for a VM.
+    path: str  # For "pci", the card's address.
     cdi_name: str | None = None
+    functions: tuple[str, ...] = ()  # Every PCI function of the host that goes with it.
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Slice:
     grant: Grant
     attachment: Attachment
     owner: str | None = None  # The key of a VM or container.
+    lent: bool = False  # It was attached to its owner, and will outlive it.
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Vm:
     spec: VmSpec
     uri: str
     uuid: str
-    cpus: tuple[int, ...]  # Dedicated: one for each vCPU. Shared: those that all of them float over.
+    placement: Placement | None = None  # None where an existing domain keeps the pins that it has.
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,10 @@ RECORD_TYPES: dict[str, type[Record]] = {"card": Card, "slice": Slice, "vm": Vm,
 
 def key_of(kind: str, name: str) -> str:
     return f"{kind}/{name}"
+
+
+def is_vm(key: str | None) -> bool:
+    return key is not None and key.startswith("vm/")
 
 
 def describe(key: str) -> str:

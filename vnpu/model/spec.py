@@ -14,13 +14,24 @@ class CardSpec:
 
 
 @dataclass(frozen=True)
+class DeviceMatch:
+    """What one of Nova's PCI aliases stands for."""
+
+    vendor: int | None = None
+    device: int | None = None
+    device_type: str | None = None  # "type-pci", "type-pf" or "type-vf".
+    affinity: str | None = None
+
+
+@dataclass(frozen=True)
 class SliceSpec:
     name: str
-    card: str | None = None  # None with no parent: the first card that fits.
+    card: str | None = None  # A name or a PCI address. None with no parent: the planner chooses.
     parent: str | None = None
     share: int | None = None  # Tenths of a percent of the card or parent. None is all of it.
     memory: int | None = None  # None is the same part of the memory as the share.
     via: str | None = None
+    match: DeviceMatch | None = None
 
 
 @dataclass(frozen=True)
@@ -53,27 +64,56 @@ class ContainerSpec:
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """What Nova's flavor properties ask for."""
+
+    dedicated_mask: str | None = None
+    thread_policy: str | None = None
+    emulator_policy: str | None = None
+    numa_nodes: int | None = None
+    numa_cpus: tuple[tuple[int, ...], ...] = ()
+    numa_memory: tuple[int, ...] = ()
+    page_size: int | str | None = None  # Bytes, or "small", "large" or "any".
+    affinity: str | None = None
+
+
+@dataclass(frozen=True)
 class VmSpec:
+    """In a domain that exists, None leaves a setting as it is. In a new one it is the default."""
+
     name: str
-    vcpus: int = 1
-    memory: int = 1 << 30
+    vcpus: int | None = None
+    memory: int | None = None
     cpu_policy: str = "shared"
+    tuning: Tuning = Tuning()
+    max_vcpus: int | None = None
+    current_memory: int | None = None
+    cpu_share: int | None = None  # Tenths of a percent of each vCPU.
+    iothreads: int | None = None
+    spare_ports: int | None = None
+    description: str | None = None
+    existing: bool = False
+    pins: str = "auto"  # For an existing domain: "keep", "replace", "mend" (in its own shape), or "auto".
+    arch: str | None = None
+    virt_type: str | None = None
     image: str | None = None
     kernel: str | None = None
     initrd: str | None = None
     cmdline: str = ""
     firmware: str | None = None
     iommu: bool = True
-    agent: bool = True
+    agent: bool | None = None  # None: if there is anything to set up.
     start: bool = True
     slices: tuple[SliceSpec, ...] = ()
+    aliases: dict[str, int] = field(default_factory=dict)  # Counts of devices, by the host's name for them.
+    resources: dict[str, int] = field(default_factory=dict)
     files: tuple[Volume, ...] = ()
     containers: tuple[ContainerSpec, ...] = ()
 
-    @property
-    def has_guest_side(self) -> bool:
-        """Whether vnpu has anything to set up inside the guest."""
-        return self.agent and self.image is not None and bool(self.slices or self.files or self.containers)
+    @classmethod
+    def untouched(cls, name: str) -> "VmSpec":
+        """Someone else's domain, of which nothing is asked but to hold the slices that are lent to it."""
+        return cls(name, existing=True, pins="keep")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Names, sizes, shares and CPU lists, as people write them."""
+"""Names, sizes, shares, addresses and CPU lists, as people write them."""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +10,9 @@ WHOLE = 1000  # Shares are whole tenths of a percent, so that sums are exact.
 MAX_CPU = 8191  # The kernel's own ceiling; it keeps a mistyped range from filling memory.
 
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,46}[A-Za-z0-9])?")
-_SIZE = re.compile(r"([0-9]{1,18})(?:\.([0-9]{1,9}))? *(?:([kmgt])(ib|b)?|b|bytes)?")
+_UNIT = re.compile(r"(?:([kmgtpe])(ib|b)?|b|bytes?)?")
+_SIZE = re.compile(rf"([0-9]{{1,18}})(?:\.([0-9]{{1,9}}))? *({_UNIT.pattern})")
+_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([01]?[0-9a-f])\.([0-7])")
 _SHARE = re.compile(r"([0-9]{1,3})(?:\.([0-9])0*)? *%?")
 _CPU_RANGE = re.compile(r"(\^)?([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
@@ -25,14 +27,20 @@ def parse_name(value: object) -> str:
     return value
 
 
-def parse_size(value: object) -> int:
+def scaled(amount: int, unit: str) -> int:
     """Bytes, by libvirt's rule: `M` and `MiB` are powers of 1024, `MB` is a power of 1000."""
+    match = _UNIT.fullmatch(unit.lower())
+    if not match:
+        raise BadInput(f"{unit!r} is not a unit. Use one such as KiB, MiB or GiB.")
+    return amount * int((1000 if match[2] == "b" else 1024) ** ("kmgtpe".index(match[1]) + 1 if match[1] else 0))
+
+
+def parse_size(value: object) -> int:
     match = _SIZE.fullmatch(str(value).strip().lower())
     if not match:
         raise BadInput(f"{value!r} is not a size. Write it like 512M or 4GiB.")
-    whole, decimals, prefix, suffix = match.groups("")
-    unit = (1000 if suffix == "b" else 1024) ** ("kmgt".index(prefix) + 1 if prefix else 0)
-    size = int(int(whole + decimals) * unit // 10 ** len(decimals))
+    whole, decimals, unit = match.groups("")[:3]
+    size = scaled(int(whole + decimals), unit) // int(10 ** len(decimals))
     if size < MIB:
         raise BadInput(f"{value!r} is less than 1MiB. Add a unit, as in 512M or 4GiB.")
     return size
@@ -60,11 +68,20 @@ def format_share(share: int) -> str:
     return f"{percent(share)}%"
 
 
+def parse_address(value: str) -> str | None:
+    """A PCI address as the kernel writes it, or None if this is not one. The domain may be left out."""
+    match = _ADDRESS.fullmatch(value.strip().lower())
+    if not match:
+        return None
+    domain, bus, slot, function = (int(part, 16) for part in match.groups("0"))
+    return f"{domain:04x}:{bus:02x}:{slot:02x}.{function}"
+
+
 def parse_cpus(value: object) -> tuple[int, ...]:
     """A list such as `0-3,^2,8`, as libvirt and the kernel write it."""
     cpus: set[int] = set()
     for part in str(value).split(","):
-        match = _CPU_RANGE.fullmatch(part.strip())
+        match = _CPU_RANGE.fullmatch(re.sub(r"\s*([-^])\s*", r"\1", part.strip()))
         if not match or not int(match[2]) <= int(match[3] or match[2]) <= MAX_CPU:
             raise BadInput(f"{value!r} is not a CPU list. Write it like 1, 2-3 or 0-7,^4.")
         named = set(range(int(match[2]), int(match[3] or match[2]) + 1))

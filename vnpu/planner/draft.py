@@ -1,31 +1,85 @@
 """A plan being drawn up: the host's resources as they will be, and the changes so far."""
 
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from vnpu.model.driver import Driver
 from vnpu.model.errors import BadInput, NotFound, VnpuError
 from vnpu.model.host import Host
-from vnpu.model.plan import Busy, Plan, Resource, State
-from vnpu.model.records import Card, Record, describe, key_of
+from vnpu.model.plan import Busy, Plan, Preview, Resource, State
+from vnpu.model.records import Card, Grant, Record, Slice, describe, key_of
+from vnpu.model.units import WHOLE, format_share, format_size, parse_address
 
 R = TypeVar("R", bound=Record)
 
 
+class Free(NamedTuple):
+    share: int
+    memory: int
+
+    @classmethod
+    def left_of(cls, memory: int, grants: Iterable[Grant]) -> "Free":
+        taken = list(grants)
+        return cls(WHOLE - sum(grant.share for grant in taken), memory - sum(grant.memory for grant in taken))
+
+    def covers(self, grant: Grant) -> bool:
+        return grant.share <= self.share and grant.memory <= self.memory
+
+    def less(self, grant: Grant) -> "Free":
+        return Free(self.share - grant.share, self.memory - grant.memory)
+
+    def __str__(self) -> str:
+        return f"{format_share(self.share)} and {format_size(self.memory)}"
+
+
 class Draft:
-    def __init__(self, host: Host, drivers: Mapping[str, Driver], origin: str | None = None) -> None:
-        self.host, self.drivers, self._origin = host, drivers, origin
-        self._resources = dict(host.resources)
+    def __init__(
+        self, host: Host, drivers: Mapping[str, Driver], origin: str | None = None, explain: bool = False
+    ) -> None:
+        self.host, self.drivers, self.origin, self.explain = host, drivers, origin, explain
+        self.warnings: list[str] = []
+        self.explanation: list[str] = []
+        self.previews: list[Preview] = []
+        self.held_functions: dict[str, Slice] = {}
+        self._resources: dict[str, Resource] = {}
         self._wanted: dict[str, Resource] = {}
         self._removed: list[Resource] = []
-        self.warnings: list[str] = []
+        # Indexes and running totals, so that placing a slice costs the same however many there are.
+        self._records: dict[str, dict[str, Record]] = defaultdict(dict)
+        self._owned: dict[str | None, dict[str, Slice]] = defaultdict(dict)
+        self._shares, self._memory, self._counts = Counter[str](), Counter[str](), Counter[str]()
+        self._found = {name: card for card in host.found_cards for name in (card.name, card.address)}
+        self._listed = [card for card in host.found_cards if card.listed]
+        for resource in host.resources.values():
+            self._enter(resource)
 
     def records(self, kind: type[R]) -> list[R]:
-        return [resource.record for resource in self._resources.values() if isinstance(resource.record, kind)]
+        return cast(list[R], list(self._records[kind.kind].values()))
+
+    def resource(self, key: str) -> Resource:
+        return self._resources[key]
+
+    def is_wanted(self, key: str) -> bool:
+        return key in self._wanted
 
     def cards(self) -> list[Card]:
-        return [*self.host.found_cards, *self.records(Card)]
+        """Those that the planner may choose unasked."""
+        return [*self._listed, *self.records(Card)]
+
+    def card(self, name_or_address: str) -> Card | None:
+        made = cast(Card | None, self._records["card"].get(name_or_address))
+        return made or self._found.get(name_or_address) or self._found.get(parse_address(name_or_address) or "")
+
+    def free_on(self, card: Card) -> Free:
+        return Free(WHOLE - self._shares[card.name], card.memory - self._memory[card.name])
+
+    def count_on(self, card: Card) -> int:
+        return self._counts[card.name]
+
+    def slices_of(self, owner: str) -> list[Slice]:
+        return sorted(self._owned[owner].values(), key=lambda granted: granted.name)
 
     def find(self, kind: type[R], name: str) -> R | None:
         """A record that the plan may build on or change."""
@@ -37,35 +91,80 @@ class Draft:
             raise VnpuError(f"The {describe(resource.key)} is quarantined: {resource.problem} Delete it first.")
         return resource.record
 
+    def require(self, kind: type[R], name: str) -> R:
+        found = self.find(kind, name)
+        if found is None:
+            raise _missing(key_of(kind.kind, name))
+        return found
+
     def put(self, resource: Resource) -> None:
         if resource.key in self._wanted:
             raise BadInput(f"The spec names the {describe(resource.key)} twice. Give each its own name.")
+        self.revise(resource)
+
+    def revise(self, resource: Resource) -> None:
         old = self.host.resources.get(resource.key)
         # Whatever first made a resource remains the only spec that may prune it.
-        resource = replace(resource, origin=old.origin if old else self._origin)
-        self._resources[resource.key] = self._wanted[resource.key] = resource
+        resource = replace(resource, origin=old.origin if old else self.origin)
+        if resource.key in self._resources:
+            self._count(self._resources[resource.key].record, -1)
+        self._wanted[resource.key] = resource
+        self._enter(resource)
 
     def remove(self, key: str) -> None:
         if key not in self._resources:
-            raise NotFound(f"There is no {describe(key)}. See `vnpu {key.partition('/')[0]}-list`.")
+            raise _missing(key)
         _check_settled(self._resources[key])
-        self._removed.append(self._resources.pop(key))
+        removed = self._resources.pop(key)
+        self._removed.append(removed)
+        self._count(removed.record, -1)
+        del self._records[removed.record.kind][removed.record.name]
 
     def plan(self) -> Plan:
+        users = defaultdict(list)
+        for resource in self._resources.values() if self._removed else ():
+            for key in resource.needs:
+                users[key].append(resource)
         for removed in self._removed:
-            users = [resource for resource in self._resources.values() if removed.key in resource.needs]
-            for user in users:
+            for user in users[removed.key]:
                 _check_settled(user)
-            if users:
-                names = ", ".join(describe(user.key) for user in users)
-                raise VnpuError(f"The {describe(removed.key)} is in use by {names}. Delete that first.")
+            if users[removed.key]:
+                names = ", ".join(describe(user.key) for user in users[removed.key])
+                raise VnpuError(f"The {describe(removed.key)} is in use by {names}. Delete or detach that first.")
         before = self.host.resources
         return Plan(
             create=tuple(new for key, new in self._wanted.items() if key not in before),
             update=tuple(new for key, new in self._wanted.items() if key in before and new != before[key]),
             delete=tuple(self._removed),
-            warnings=tuple(self.warnings),
+            warnings=tuple(dict.fromkeys(self.warnings)),
+            explanation=tuple(self.explanation),
+            previews=tuple(self.previews),
         )
+
+    def _enter(self, resource: Resource) -> None:
+        record = resource.record
+        self._resources[resource.key] = resource
+        self._records[record.kind][record.name] = record
+        self._count(record, 1)
+
+    def _count(self, record: Record, sign: int) -> None:
+        if not isinstance(record, Slice):
+            return
+        self._counts[record.card] += sign
+        if record.parent is None:
+            self._shares[record.card] += sign * record.grant.share
+            self._memory[record.card] += sign * record.grant.memory
+        if sign > 0:
+            self._owned[record.owner][record.name] = record
+            # Never taken out again: what a plan deletes goes only after what it creates has come.
+            self.held_functions.update(dict.fromkeys(record.attachment.functions, record))
+        else:
+            del self._owned[record.owner][record.name]
+
+
+def _missing(key: str) -> NotFound:
+    kind = key.partition("/")[0]
+    return NotFound(f"There is no {describe(key)}. See `vnpu {'list --all' if kind == 'vm' else kind + '-list'}`.")
 
 
 def _check_settled(resource: Resource) -> None:

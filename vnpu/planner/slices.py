@@ -1,66 +1,89 @@
-"""Slices: where each is cut from, and whether it fits."""
+"""Slices: where each is cut from, who holds it, and whether it fits."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Collection
+from dataclasses import replace
 
 from vnpu.model.errors import BadInput, DoesNotFit, NotFound, VnpuError
 from vnpu.model.plan import Resource
-from vnpu.model.records import Card, Grant, Slice, describe, key_of
+from vnpu.model.records import Card, Grant, Slice, describe, is_vm, key_of
+from vnpu.model.settings import Candidate
 from vnpu.model.spec import SliceSpec
-from vnpu.model.units import WHOLE, format_share, format_size
-from vnpu.planner.draft import Draft
+from vnpu.model.units import format_size
+from vnpu.planner import card_choice, claims, ranking
+from vnpu.planner.card_choice import Option
+from vnpu.planner.draft import Draft, Free
+from vnpu.planner.ranking import Criterion
 
 
-class Free(NamedTuple):
-    share: int
-    memory: int
-
-    @classmethod
-    def left_of(cls, memory: int, grants: Iterable[Grant]) -> "Free":
-        taken = list(grants)
-        return cls(WHOLE - sum(grant.share for grant in taken), memory - sum(grant.memory for grant in taken))
-
-    def covers(self, grant: Grant) -> bool:
-        return grant.share <= self.share and grant.memory <= self.memory
-
-    def __str__(self) -> str:
-        return f"{format_share(self.share)} and {format_size(self.memory)}"
+def settled_card(draft: Draft, spec: SliceSpec) -> Card | None:
+    """The card that a slice names, or has already. None if it is the planner's to choose."""
+    old, parent = draft.find(Slice, spec.name), _parent(draft, spec)
+    wanted = (parent.card if parent else spec.card) or (old.card if old else None)
+    if wanted is None:
+        return None
+    card = draft.card(wanted)
+    if card is None:
+        known = ", ".join(card.address or card.name for card in draft.cards())
+        fix = f"The cards are: {known}." if known else "Make one with `vnpu card-create`."
+        raise NotFound(f"There is no card {wanted!r}. {fix}")
+    return draft.find(Card, card.name) or card
 
 
-def put_slice(draft: Draft, spec: SliceSpec, owner: str | None = None) -> Slice:
-    """Place a slice. `check_capacity` judges it once the whole spec is placed."""
-    old = draft.find(Slice, spec.name)
-    parent = _parent(draft, spec)
-    card = _card(draft, spec, (parent.card if parent else spec.card) or (old.card if old else None))
+def put_slice(
+    draft: Draft, spec: SliceSpec, owner: str | None = None, beside: Collection[str] = (), uuid: str = ""
+) -> Slice:
+    """Place a slice. `check_capacity` judges it once the whole spec is placed.
+
+    Its owner's domain has this `uuid`, and also asks by name for the PCI functions `beside` it.
+    """
+    old, parent = draft.find(Slice, spec.name), _parent(draft, spec)
+    card = settled_card(draft, spec) or _chosen_card(draft, spec, owner)
+    lent = old is not None and old.lent and owner in (None, old.owner)
+    owner = old.owner if old and lent else owner
     driver = draft.drivers[card.driver]
-    grant = driver.carve(card, spec, parent.grant.memory if parent else card.memory)
-    attachment = driver.attachment(draft.host.layout, spec.name, to_vm=(owner or "").startswith("vm/"))
-    granted = Slice(spec.name, card.name, spec.parent, grant, attachment, owner)
+    grant = driver.carve(card, replace(spec, card=card.name), parent.grant.memory if parent else card.memory)
+    attachment = driver.attachment(draft.host, card, spec.name, owner)
+    granted = Slice(spec.name, card.name, spec.parent, grant, attachment, owner, lent)
     if old is not None:
-        _check_changeable(old, granted)
+        _check_changeable(draft, old, granted)
+    if old is None or old.owner != owner:
+        _check_functions(draft, granted, beside, uuid)
     needs = key_of("slice", parent.name) if parent else key_of("card", card.name)
     draft.put(Resource(granted, driver.slice_steps(draft.host, granted), (needs,)))
     return granted
 
 
+def hand_over(draft: Draft, old: Slice, owner: str | None, uuid: str = "") -> None:
+    """Lend a slice to a VM, or with no `owner` take it back."""
+    card = draft.card(old.card)
+    if card is None:
+        if owner is not None:
+            raise NotFound(f"The card '{old.card}' of the slice '{old.name}' is gone. See `vnpu card-list`.")
+        draft.revise(replace(draft.resource(key_of("slice", old.name)), record=replace(old, owner=None, lent=False)))
+        return
+    driver = draft.drivers[card.driver]
+    new = replace(old, attachment=driver.attachment(draft.host, card, old.name, owner), owner=owner, lent=bool(owner))
+    if owner is not None:
+        _check_leaf(draft, old)
+        _check_functions(draft, new, (), uuid)
+    draft.revise(Resource(new, driver.slice_steps(draft.host, new), draft.resource(key_of("slice", old.name)).needs))
+
+
 def check_capacity(draft: Draft) -> None:
     """Every card and slice must hold its children. Judging them last lets two slices swap shares."""
     slices = {granted.name: granted for granted in draft.records(Slice)}
-    cards = {card.name: card for card in draft.cards()}
     families: dict[tuple[str, str | None], list[Slice]] = {}
     for granted in slices.values():
         families.setdefault((granted.card, granted.parent), []).append(granted)
-    for (card, parent), children in families.items():
-        if card not in cards or (parent and parent not in slices):
+    for (name, parent), children in families.items():
+        card = draft.card(name)
+        if card is None or (parent and parent not in slices):
             continue  # Gone from the bus, or being deleted; that is reported elsewhere.
-        source = describe(key_of("slice", parent) if parent else key_of("card", card))
-        memory = slices[parent].grant.memory if parent else cards[card].memory
-        _check_family(draft, source, memory, children)
-    for card_record in cards.values():
-        count = sum(granted.card == card_record.name for granted in slices.values())
-        if count > card_record.max_instances:
+        source = describe(key_of("slice", parent) if parent else key_of("card", name))
+        _check_family(draft, source, slices[parent].grant.memory if parent else card.memory, children)
+        if draft.count_on(card) > card.max_instances:
             raise DoesNotFit(
-                f"The card '{card_record.name}' would have {count} slices, and allows {card_record.max_instances}. "
+                f"The card '{name}' would have {draft.count_on(card)} slices, and allows {card.max_instances}. "
                 "Delete a slice, or on an emulated card raise --max-instances."
             )
 
@@ -73,19 +96,21 @@ def refusal(name: str, grant: Grant, source: str, free: Free) -> DoesNotFit:
 
 
 def _check_family(draft: Draft, source: str, memory: int, children: list[Slice]) -> None:
-    before = {key: resource.record for key, resource in draft.host.resources.items()}
-    taken = [child for child in children if before.get(key_of("slice", child.name)) == child]
-    free = Free.left_of(memory, (child.grant for child in taken))
+    def is_kept(child: Slice) -> bool:
+        old = draft.host.resources.get(key_of("slice", child.name))
+        return old is not None and isinstance(old.record, Slice) and old.record.grant == child.grant
+
+    free = Free.left_of(memory, (child.grant for child in children if is_kept(child)))
     if free.memory < 0:
         raise DoesNotFit(
             f"The slices of the {source} hold {format_size(memory - free.memory)}, which is more than "
             f"{format_size(memory)}. Delete a slice first."
         )
     for child in children:
-        if child not in taken:
+        if not is_kept(child):
             if not free.covers(child.grant):
                 raise refusal(child.name, child.grant, source, free)
-            free = Free(free.share - child.grant.share, free.memory - child.grant.memory)
+            free = free.less(child.grant)
 
 
 def _parent(draft: Draft, spec: SliceSpec) -> Slice | None:
@@ -99,36 +124,57 @@ def _parent(draft: Draft, spec: SliceSpec) -> Slice | None:
     return parent
 
 
-def _card(draft: Draft, spec: SliceSpec, wanted: str | None) -> Card:
-    """The card of that name or address, or else the first with room."""
-    candidates = [card for card in draft.cards() if wanted is None or wanted in (card.name, card.address)]
-    if not candidates:
-        known = ", ".join(card.name for card in draft.cards())
-        fix = f"The cards are: {known}." if known else "Make one with `vnpu card-create`."
-        raise NotFound(f"There is no card {f'{wanted!r}' if wanted else 'on this host'}. {fix}")
-    if len(candidates) > 1:
-        free = {card.name: _free_on(draft, card) for card in candidates}
-        candidates = [
-            card
-            for card in candidates
-            if free[card.name].covers(draft.drivers[card.driver].carve(card, spec, card.memory))
-        ]
-        if not candidates:
-            room = "; ".join(f"'{name}' has {left} free" for name, left in free.items())
-            raise DoesNotFit(f"No card has room for the slice '{spec.name}': {room}. Ask for less.")
-    return draft.find(Card, candidates[0].name) or candidates[0]
+def _chosen_card(draft: Draft, spec: SliceSpec, owner: str | None) -> Card:
+    def view(option: Option) -> Candidate:
+        return Candidate(spec.name, (), (option.card.name,), 0, 0, option.free.share / 10)
+
+    if not draft.cards():
+        raise NotFound("There is no card on this host. Make one with `vnpu card-create`.")
+    fits, refused = card_choice.options(draft, spec, owner)
+    scores = ranking.scored(draft, fits, view, refused)
+    if not scores:
+        raise ranking.refusal(f"slice '{spec.name}'", refused, "Ask for less, or delete a slice.")
+    strategy = draft.host.settings.strategy
+    criteria: list[Criterion[Option]] = [
+        Criterion("your rule's score", lambda option: scores[id(option)], -1),
+        Criterion(f"free share ({strategy})", lambda option: option.free.share / 10, ranking.strategy_sign(draft)),
+    ]
+    allowed = [option for option in fits if id(option) in scores]
+    card = ranking.best(draft, f"slice '{spec.name}'", allowed, view, criteria, refused).card
+    return draft.find(Card, card.name) or card
 
 
-def _free_on(draft: Draft, card: Card) -> Free:
-    on_card = [granted for granted in draft.records(Slice) if granted.card == card.name and not granted.parent]
-    return Free.left_of(card.memory, (granted.grant for granted in on_card))
+def _check_functions(draft: Draft, granted: Slice, beside: Collection[str], uuid: str) -> None:
+    if not granted.attachment.functions:
+        return
+
+    def is_its_own(other: Slice) -> bool:
+        # A user may name a card's functions one by one, though the first brings the rest along.
+        same_vm = granted.owner is not None and other.owner == granted.owner
+        return other.name == granted.name or (same_vm and other.card != granted.card)
+
+    holders = claims.domain_holders(draft, uuid) | claims.slice_holders(draft, is_its_own)
+    if obstacle := claims.obstacle(draft.host.topology, granted.attachment.functions, holders, beside):
+        raise DoesNotFit(
+            f"The slice '{granted.name}' cannot have the card {granted.attachment.path}: {obstacle}. "
+            "Free that, or choose another card."
+        )
 
 
-def _check_changeable(old: Slice, new: Slice) -> None:
+def _check_leaf(draft: Draft, granted: Slice) -> None:
+    if children := [child.name for child in draft.records(Slice) if child.parent == granted.name]:
+        raise BadInput(f"The slice '{granted.name}' is cut into {', '.join(children)}. Delete those, or attach one.")
+
+
+def _check_changeable(draft: Draft, old: Slice, new: Slice) -> None:
     if old.owner != new.owner:
-        holder = f"belongs to the {describe(old.owner)}" if old.owner else "exists already"
-        raise BadInput(f"The slice '{old.name}' {holder}. Choose another name, or delete it first.")
+        # A spec may take back a slice of its own that was detached.
+        origin = draft.resource(key_of("slice", old.name)).origin
+        if old.owner or origin is None or origin != draft.origin or not is_vm(new.owner):
+            holder = f"belongs to the {describe(old.owner)}" if old.owner else "exists already"
+            raise BadInput(f"The slice '{old.name}' {holder}. Choose another name, or delete it first.")
+        _check_leaf(draft, old)
     if (old.card, old.parent) != (new.card, new.parent):
         raise VnpuError(f"The slice '{old.name}' cannot move to another card or parent. Delete it first.")
     if old.attachment.kind != "socket" and old.grant.memory != new.grant.memory:
-        raise VnpuError(f"The memory of '{old.name}' is fixed while a VM holds it. Delete the VM first.")
+        raise VnpuError(f"The memory of '{old.name}' is fixed while a VM holds it. Detach it first.")

@@ -1,58 +1,74 @@
-"""VMs: their slices, their domain, and what their guests will be asked to do."""
+"""A VM's slices, its place, and the steps that make it. `vm_fitting` completes them once all is placed."""
 
 import uuid
 from dataclasses import replace
 
 from vnpu.model import vm_files
 from vnpu.model.codec import to_plain
-from vnpu.model.errors import BadInput, DoesNotFit, NotReady, VnpuError
+from vnpu.model.domain import Domain, Facts
+from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
 from vnpu.model.host import Host
+from vnpu.model.placement import Placement
 from vnpu.model.plan import Resource, Step
-from vnpu.model.records import Grant, Slice, Vm, key_of
-from vnpu.model.spec import VmSpec
+from vnpu.model.records import Card, Grant, Vm, key_of
+from vnpu.model.spec import SliceSpec, Tuning, VmSpec
 from vnpu.model.units import format_size
-from vnpu.planner import cpus
-from vnpu.planner.draft import Draft
-from vnpu.planner.slices import Free, put_slice, refusal
+from vnpu.planner import pools
+from vnpu.planner.claims import Claims
+from vnpu.planner.draft import Draft, Free
+from vnpu.planner.placement import Placer
+from vnpu.planner.request import Request, make_request
+from vnpu.planner.slices import put_slice, refusal, settled_card
+from vnpu.render import edit, facts
+from vnpu.render.skeleton import skeleton
 
 _BOOT_FILES = ("image", "kernel", "initrd")
 
 
-def put_vm(draft: Draft, spec: VmSpec, prune: bool) -> None:
-    host = draft.host
+def put_vm(draft: Draft, spec: VmSpec, prune: bool = False, place_anew: bool = False) -> None:
+    host, key = draft.host, key_of("vm", spec.name)
     old = draft.find(Vm, spec.name)
+    for kind, items in (("slices", spec.slices), ("containers", spec.containers)):
+        if len({item.name for item in items}) < len(items):
+            raise BadInput(f"The VM '{spec.name}' names one of its {kind} twice. Give each its own name.")
     if old is not None and not prune:
         spec = _keeping_unnamed(old.spec, spec)
-    _check_host(host, spec, old)
-    slices = [put_slice(draft, wanted, owner=key_of("vm", spec.name)) for wanted in spec.slices]
-    _check_containers(draft, spec, slices)
-    identity = old.uuid if old else str(uuid.uuid5(uuid.NAMESPACE_URL, f"vnpu:{host.layout.state}:{spec.name}"))
-    vm = Vm(spec.name, spec, host.hypervisor.uri, identity, cpus.for_vm(draft, spec, old))
-    resource = Resource(vm, _steps(host, vm, slices), tuple(key_of("slice", granted.name) for granted in slices))
-    if old is not None:
-        _check_update(draft, host.resources[resource.key], resource)
-    draft.put(resource)
+    domain = _checked_domain(host, spec, old)
+    identity = domain.uuid if domain else old.uuid if old else _new_uuid(host, spec.name)
+    base = base_facts(spec, domain)
+    request = make_request(spec, base)
+    if spec.memory and host.topology.memory and spec.memory > host.topology.memory:
+        sizes = format_size(spec.memory), format_size(host.topology.memory)
+        raise DoesNotFit(f"The VM '{spec.name}' asks for {sizes[0]}, and the host has {sizes[1]}. Ask for less.")
+    open_slices = _put_settled_slices(draft, spec, identity, base)
+    grows = old is not None and any(key_of("slice", one.name) not in host.resources for one in spec.slices)
+    anew = place_anew or (grows and not (domain and domain.running))
+    claims = Claims(draft, key, identity)
+    placer = Placer(draft, claims, request, _cards_of(draft, key, base), open_slices)
+    placement = None if old is None or anew else _kept(host, claims, old, spec, request)
+    if placement is not None:
+        fit = placer.near(placement.nodes)
+    elif base is not None and _keeps_pins(draft, spec, base):
+        fit = placer.near(tuple(sorted(host.topology.nodes_of(base.all_cpus))))
+    else:
+        fit = placer.place()
+        placement = fit.placement
+    for wanted, option in zip(open_slices, fit.chosen, strict=True):
+        put_slice(draft, replace(wanted, card=option.card.name), key, uuid=identity)
+    _check_containers(draft, spec)
+    if not spec.existing:
+        spec = _settled(draft, spec, old)
+    vm = Vm(spec.name, spec, host.hypervisor.uri, identity, placement)
+    draft.put(Resource(vm, _steps(host, vm)))
 
 
-def _steps(host: Host, vm: Vm, slices: list[Slice]) -> tuple[Step, ...]:
-    from vnpu.render.domain import domain_xml  # lxml, which the guest package lacks.
+def base_facts(spec: VmSpec, domain: Domain | None) -> Facts | None:
+    """Someone else's domain, as its owner wrote it."""
+    return facts.read(edit.without_settings(domain.xml)) if domain and spec.existing else None
 
-    spec = vm.spec
-    folder = {"folder": str(host.layout.vm_folder(vm.name)), "owner": list(host.hypervisor.qemu_user)}
-    domain = {"uri": vm.uri, "uuid": vm.uuid}
-    inner, copies = vm_files.guest_spec(spec)
-    order = {
-        "cards": [granted.name for granted in slices],
-        "copies": to_plain(copies),
-        "spec": to_plain(inner),
-    }
-    return (
-        Step("vm.disk", folder | {name: getattr(spec, name) for name in _BOOT_FILES}),
-        Step("vm.payload", folder | {"cargo": to_plain(vm_files.cargo(spec)) if spec.has_guest_side else None}),
-        Step("vm.define", domain | {"xml": domain_xml(host, vm, slices)}),
-        Step("vm.start", domain | {"start": spec.start}),
-        Step("vm.guest", domain | {"order": order if spec.has_guest_side else None, "folder": folder["folder"]}),
-    )
+
+def _new_uuid(host: Host, name: str) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_URL, f"vnpu:{host.layout.state}:{name}"))
 
 
 def _keeping_unnamed(old: VmSpec, new: VmSpec) -> VmSpec:
@@ -61,26 +77,105 @@ def _keeping_unnamed(old: VmSpec, new: VmSpec) -> VmSpec:
     return replace(new, slices=tuple(slices.values()), containers=tuple(containers.values()))
 
 
-def _check_host(host: Host, spec: VmSpec, old: Vm | None) -> None:
-    if host.arch not in ("x86_64", "aarch64"):
-        raise NotReady(f"vnpu cannot make VMs on {host.arch}. Use an x86-64 or aarch64 host, or containers.")
-    if old is None and any(domain.name == spec.name for domain in host.hypervisor.domains):
-        raise BadInput(f"libvirt has a domain '{spec.name}' that vnpu did not create. Choose another name.")
+def _checked_domain(host: Host, spec: VmSpec, old: Vm | None) -> Domain | None:
     if old is not None and old.uri != host.hypervisor.uri:
         raise BadInput(f"The VM '{spec.name}' lives at {old.uri}. Pass that with -c.")
-    if spec.memory > host.memory:
-        raise DoesNotFit(
-            f"The VM '{spec.name}' asks for {format_size(spec.memory)}, and the host has {format_size(host.memory)}."
+    if old is not None and spec.existing != old.spec.existing:
+        fix = "Add `existing: true`." if old.spec.existing else "Remove `existing`."
+        raise BadInput(f"vnpu {'did not create' if old.spec.existing else 'created'} the VM '{spec.name}'. {fix}")
+    domain = host.hypervisor.domain(old.uuid if old else spec.name)
+    if spec.existing and domain is None:
+        raise NotFound(f"There is no domain '{spec.name}' at {host.hypervisor.uri}. See `vnpu list --all`.")
+    if domain is not None and old is None:
+        if not spec.existing:
+            raise BadInput(
+                f"libvirt has a domain '{spec.name}' that vnpu did not create. Choose another name, or let vnpu "
+                "edit it with `existing: true`."
+            )
+        if domain.is_transient:
+            raise BadInput(f"The domain '{spec.name}' is transient, so an edit would not last. `virsh define` it.")
+        if domain.facts[0].is_marked and not host.hypervisor.is_preview:
+            raise BadInput(
+                f"The domain '{spec.name}' carries the mark of another vnpu state folder. Use that --state-dir, or "
+                "remove <vnpu:vm> from its metadata with `virsh edit`."
+            )
+    return domain
+
+
+def _put_settled_slices(draft: Draft, spec: VmSpec, identity: str, base: Facts | None) -> list[SliceSpec]:
+    """Returns the others, whose cards are chosen together with the VM's nodes."""
+    cards = [settled_card(draft, wanted) for wanted in spec.slices]
+    beside = {*(card.address for card in cards if card and card.address), *(base.hostdevs if base else ())}
+    functions = draft.host.topology.functions
+    beside |= {f.address for one in beside & set(functions) for f in draft.host.topology.companions_of(functions[one])}
+    for wanted, card in zip(spec.slices, cards, strict=True):
+        if card is not None:
+            put_slice(draft, wanted, key_of("vm", spec.name), beside, identity)
+    return [wanted for wanted, card in zip(spec.slices, cards, strict=True) if card is None]
+
+
+def _cards_of(draft: Draft, key: str, base: Facts | None) -> list[Card]:
+    held = [draft.card(granted.card) for granted in draft.slices_of(key)]
+    held += [card for address in (base.hostdevs if base else ()) if (card := draft.card(address)) and card.listed]
+    return list({card.name: card for card in held if card}.values())
+
+
+def _kept(host: Host, claims: Claims, old: Vm, spec: VmSpec, request: Request) -> Placement | None:
+    """A VM stays where it is until what it asks for changes."""
+    asked = [(one.memory, one.cpu_policy, one.tuning, one.pins == "keep") for one in (old.spec, spec)]
+    if old.placement is None or asked[0] != asked[1] or len(old.placement.pins) != request.max_vcpus:
+        return None
+    return pools.resized(host.topology, claims, request, old.placement)
+
+
+def _keeps_pins(draft: Draft, spec: VmSpec, base: Facts) -> bool:
+    keeps = spec.pins == "keep" or (spec.pins == "auto" and base.is_placed)
+    if keeps and (spec.cpu_policy != "shared" or spec.tuning != Tuning()):
+        draft.warnings.append(
+            f"The domain '{spec.name}' keeps its own pins and memory placement, so its cpu_policy and properties "
+            "have no effect. To replace them, set `pins: replace`."
         )
+    return keeps
 
 
-def _check_containers(draft: Draft, spec: VmSpec, slices: list[Slice]) -> None:
+def _settled(draft: Draft, spec: VmSpec, old: Vm | None) -> VmSpec:
+    """With the choices made that it left open. Those that the guest has come to rely on stay as they are."""
+    host = draft.host
+    arch = spec.arch or host.topology.arch
+    if arch not in ("x86_64", "aarch64"):
+        raise NotReady(f"vnpu cannot make VMs on {arch}. Use an x86-64 or aarch64 host, or `existing: true`.")
+    if arch == "aarch64" and (spec.max_vcpus or 0) > (spec.vcpus or 1):
+        raise BadInput(f"QEMU cannot hot-plug vCPUs on aarch64. Leave `max_vcpus` out of the VM '{spec.name}'.")
+    kinds = {granted.attachment.kind for granted in draft.slices_of(key_of("vm", spec.name)) if not granted.lent}
+    # Behind an IOMMU the guest can use vfio-pci, which gives it the vNPU's interrupt. A real card would be slowed.
+    iommu = spec.iommu and arch == "x86_64" and kinds <= {"ivshmem"} and bool(kinds or (old and old.spec.iommu))
+    has_work = bool("ivshmem" in kinds or spec.files or spec.containers or (old and old.spec.agent))
+    agent = spec.image is not None and (has_work if spec.agent is None else spec.agent)
+    virt_type = spec.virt_type or ("kvm" if host.hypervisor.kvm and arch == host.topology.arch else "qemu")
+    return replace(spec, arch=arch, iommu=iommu, agent=agent, virt_type=virt_type)
+
+
+def _steps(host: Host, vm: Vm) -> tuple[Step, ...]:
+    spec, domain = vm.spec, {"uri": vm.uri, "uuid": vm.uuid}
+    if spec.existing:
+        return (Step("vm.edit", {**domain, "skeleton": None}),)
+    path = host.layout.vm_folder(vm.name)
+    folder = {"folder": str(path), "owner": list(host.hypervisor.qemu_user)}
+    inner, copies = vm_files.guest_spec(spec)
+    order = {"copies": to_plain(copies), "spec": to_plain(inner)} if spec.agent else None
+    return (
+        Step("vm.disk", folder | {name: getattr(spec, name) for name in _BOOT_FILES}),
+        Step("vm.payload", folder | {"cargo": to_plain(vm_files.cargo(spec)) if spec.agent else None}),
+        Step("vm.define", domain | {"skeleton": skeleton(spec, vm.uuid, path)}),
+        Step("vm.start", domain | {"start": spec.start}),
+        Step("vm.guest", domain | {"order": order, "folder": str(path)}),
+    )
+
+
+def _check_containers(draft: Draft, spec: VmSpec) -> None:
     """The guest would refuse these too, but only after a boot."""
-    held = {granted.name: granted for granted in slices}
-    cards = {card.name: card for card in draft.cards()}
+    held = {granted.name: granted for granted in draft.slices_of(key_of("vm", spec.name))}
     cut: dict[str, list[Grant]] = {name: [] for name in held}
-    if len({container.name for container in spec.containers}) < len(spec.containers):
-        raise BadInput(f"Two containers of the VM '{spec.name}' have the same name. Give each its own.")
     for container in spec.containers:
         draft.warnings += [
             f"The container '{container.name}' gets a copy of {volume.source}: what it writes stays in the VM."
@@ -90,32 +185,16 @@ def _check_containers(draft: Draft, spec: VmSpec, slices: list[Slice]) -> None:
         if container.slice is None:
             continue
         parent = held.get(container.slice.parent or "")
-        if parent is None:
+        card = draft.card(parent.card) if parent else None
+        if parent is None or card is None:
             raise BadInput(
                 f"The container '{container.name}' is in a VM, so its slice needs `from:` with one of "
                 f"the VM's slices: {', '.join(held) or 'it has none'}."
             )
-        card = cards[parent.card]
+        if parent.attachment.kind != "ivshmem":
+            raise VnpuError(f"The slice '{parent.name}' is a real card, which vnpu cannot yet hand on in a guest.")
         grant = draft.drivers[card.driver].carve(card, container.slice, parent.grant.memory)
         free = Free.left_of(parent.grant.memory, cut[parent.name])
         if not free.covers(grant):
             raise refusal(container.slice.name, grant, f"slice '{parent.name}'", free)
         cut[parent.name].append(grant)
-
-
-def _check_update(draft: Draft, old: Resource, new: Resource) -> None:
-    assert isinstance(new.record, Vm)
-    vm = new.record
-    changed = {step.action for step in new.steps if step not in old.steps}
-    if "vm.disk" in changed:
-        raise VnpuError(f"Another image or kernel would discard the disk of the VM '{vm.name}'. Delete it first.")
-    domain = next((domain for domain in draft.host.hypervisor.domains if domain.uuid == vm.uuid), None)
-    if domain is None or not domain.running:
-        return
-    if "vm.payload" in changed or old.needs != new.needs:
-        raise VnpuError(
-            f"The VM '{vm.name}' is running, so its slices and the images and files carried into it cannot "
-            f"change. Run `vnpu shutdown {vm.name}` first."
-        )
-    if "vm.define" in changed:
-        draft.warnings.append(f"The VM '{vm.name}' is running. Its new settings apply at its next start.")

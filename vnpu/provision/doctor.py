@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from vnpu.host import machine, sandbox, tools
+from vnpu.host import machine, sandbox, sysfs, tools
 from vnpu.ledger.store import Ledger
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.layout import Layout
@@ -74,7 +74,7 @@ def _sandbox() -> str:
 
 
 def _cpus(layout: Layout) -> str:
-    count = len(machine.online_cpus(layout.sysfs))
+    count = len(sysfs.online_cpus(layout.sysfs))
     if count < 2:
         raise _Drawback("With one CPU, VMs overlap an emulated card. Use two or more for steady shares.")
     return f"{count} online"

@@ -5,13 +5,16 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from vnpu.host import machine
+from vnpu.model.domain import Domain
 from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
-from vnpu.model.host import Domain, Hypervisor
+from vnpu.model.host import Hypervisor
 from vnpu.model.plan import Args
+from vnpu.model.topology import Topology
 
 # virsh's words for virDomainState.
 _STATES = ("no state", "running", "idle", "paused", "in shutdown", "shut off", "crashed", "pmsuspended")
@@ -46,8 +49,15 @@ def explained(failed_to: str) -> Iterator[None]:
         raise VnpuError(f"libvirt could not {failed_to}: {' '.join(str(error).split())}") from error
 
 
+def is_remote(uri: str) -> bool:
+    try:
+        return bool(urlsplit(uri).hostname)
+    except ValueError as error:
+        raise BadInput(f"{uri} is not a URI. Write it like qemu:///system or qemu+ssh://HOST/system.") from error
+
+
 def check_local(uri: str) -> None:
-    if urlsplit(uri).hostname:
+    if is_remote(uri):
         raise BadInput(f"{uri} is another host, and this command would change this one. Run vnpu there.")
 
 
@@ -57,21 +67,59 @@ def assumed_hypervisor(uri: str) -> Hypervisor:
 
 
 def observe(uri: str) -> Hypervisor:
-    from lxml import etree
+    from vnpu.render import xml
 
     with explained("describe the host"):
-        capabilities = etree.fromstring(connection(uri).getCapabilities().encode())
-    kvm = capabilities.find(f"guest/arch[@name='{os.uname().machine}']/domain[@type='kvm']") is not None
+        capabilities = xml.parse(connection(uri).getCapabilities(), "capabilities")
+    kvm = capabilities.find("guest/arch/domain[@type='kvm']") is not None
     label = capabilities.findtext("host/secmodel[model='dac']/baselabel")
     user, group = map(int, label.split(":")) if label and machine.is_root() else (os.geteuid(), os.getegid())
-    return Hypervisor(uri, kvm and machine.has_kvm(), (user, group), tuple(list_all(uri)))
+    return Hypervisor(uri, kvm and (is_remote(uri) or machine.has_kvm()), (user, group), read_all(uri))
+
+
+def topology_of(uri: str) -> Topology:
+    from vnpu.render import capabilities
+
+    with explained("describe the host"):
+        devices = connection(uri).listAllDevices(bindings().VIR_CONNECT_LIST_NODE_DEVICES_CAP_PCI_DEV)
+        return capabilities.read_topology(connection(uri).getCapabilities(), [one.XMLDesc() for one in devices])
+
+
+def read_all(uri: str) -> tuple[Domain, ...]:
+    """With their XML, both as defined and as they run."""
+    from vnpu.render import facts
+
+    domains = []
+    for domain in list_all(uri):
+        handle = find(uri, domain.uuid)
+        with explained(f"read '{domain.name}'"), _unless_removed():
+            if handle is not None:
+                xml, live = (
+                    handle.XMLDesc(bindings().VIR_DOMAIN_XML_INACTIVE),
+                    handle.XMLDesc() if domain.running else None,
+                )
+                found = tuple(facts.read(text) for text in (xml, live) if text)
+                domains.append(
+                    replace(domain, xml=xml, live_xml=live, facts=found, is_transient=not handle.isPersistent())
+                )
+    return tuple(domains)
+
+
+@contextlib.contextmanager
+def _unless_removed() -> Iterator[None]:
+    """A domain can go at any moment. Any other failure must not pass for that."""
+    try:
+        yield
+    except bindings().libvirtError as error:
+        if error.get_error_code() != bindings().VIR_ERR_NO_DOMAIN:
+            raise
 
 
 def list_all(uri: str) -> list[Domain]:
     domains = []
     with explained("list its domains"):
         for domain in connection(uri).listAllDomains():
-            with contextlib.suppress(bindings().libvirtError):  # It was removed a moment ago.
+            with _unless_removed():
                 domains.append(Domain(domain.name(), domain.UUIDString(), _STATES[domain.state()[0]]))
     return sorted(domains, key=lambda domain: domain.name)
 
@@ -85,13 +133,8 @@ def named(uri: str, name: str) -> Domain:
 
 def find(uri: str, uuid: str) -> Any:
     """libvirt's handle, or None only when libvirt itself says that there is no such domain."""
-    libvirt = bindings()
-    with explained("look up the domain"):
-        try:
-            return connection(uri).lookupByUUIDString(uuid)
-        except libvirt.libvirtError as error:
-            if error.get_error_code() != libvirt.VIR_ERR_NO_DOMAIN:
-                raise
+    with explained("look up the domain"), _unless_removed():
+        return connection(uri).lookupByUUIDString(uuid)
     return None
 
 
@@ -102,9 +145,9 @@ def require(uri: str, uuid: str) -> Any:
     return domain
 
 
-def define(args: Args) -> None:
+def define(uri: str, xml: str, validate: bool) -> None:
     with explained("define the domain"):
-        connection(args["uri"]).defineXMLFlags(args["xml"], bindings().VIR_DOMAIN_DEFINE_VALIDATE)
+        connection(uri).defineXMLFlags(xml, bindings().VIR_DOMAIN_DEFINE_VALIDATE if validate else 0)
 
 
 def undefine(args: Args, _: None) -> None:

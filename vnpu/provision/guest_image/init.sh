@@ -13,7 +13,7 @@ mount -t tmpfs tmpfs /tmp
 mount -o remount,rw /
 ln -s /proc/self/fd /dev/fd
 busybox ip link set lo up
-modprobe --all virtio_console virtio_rng loop overlay squashfs
+modprobe --all virtio_console virtio_rng virtio_balloon loop overlay squashfs
 
 [ ! -x /usr/local/bin/vnpu ] || vnpu agent-start
 until port=$(grep -lx org.qemu.guest_agent.0 /sys/class/virtio-ports/*/name); do

@@ -1,0 +1,68 @@
+"""Reading a host's settings."""
+
+import importlib
+import os
+import re
+import runpy
+import stat
+from pathlib import Path
+
+from vnpu.host import nova_properties, yaml_tree
+from vnpu.host import spec_values as read
+from vnpu.host.spec_values import Keys
+from vnpu.host.yaml_tree import Value
+from vnpu.model.settings import Rule, Settings
+from vnpu.model.spec import DeviceMatch
+
+
+def load_settings(path: Path) -> Settings:
+    keys: Keys = {
+        "reserved_cpus": read.cpus,
+        "shared_cpus": read.cpus,
+        "reserved_memory": read.size,
+        "strategy": read.one_of("pack", "spread"),
+        "rule": _rule,
+        "aliases": _aliases,
+        "resources": lambda classes: {name.text(): read.slice_spec(unit) for name, unit in classes.pairs()},
+    }
+    root = yaml_tree.load_or_none(path)
+    return Settings() if root is None else Settings(**root.fields(keys))
+
+
+def _aliases(value: Value) -> dict[str, DeviceMatch]:
+    keys: Keys = {
+        "name": Value.text,
+        "vendor_id": _pci_id,
+        "product_id": _pci_id,
+        "device_type": read.one_of("type-pci", "type-pf", "type-vf"),
+        "numa_policy": nova_properties.affinity,
+    }
+    aliases = {}
+    for item in value.items():
+        fields = item.fields(keys, "name", "vendor_id")
+        if fields["name"] in aliases:
+            raise item.error(f"The alias '{fields['name']}' is repeated. Keep one.")
+        aliases[fields["name"]] = DeviceMatch(
+            *map(fields.get, ("vendor_id", "product_id", "device_type", "numa_policy"))
+        )
+    return aliases
+
+
+def _pci_id(value: Value) -> int:
+    if not re.fullmatch(r"(0x)?[0-9a-f]{1,4}", value.text().lower()):
+        raise value.error(f"'{value.text()}' is not a PCI id. Write four hex digits, as `lspci -nn` shows them.")
+    return int(value.text(), 16)
+
+
+def _rule(value: Value) -> Rule:
+    source, _, name = value.text().rpartition(":")
+    if not source:
+        raise value.error("Write the rule as FILE.py:FUNCTION or MODULE:FUNCTION.")
+    path = read.path(value, source) if source.endswith(".py") else None
+    if path and os.path.exists(path) and os.stat(path).st_mode & stat.S_IWOTH:
+        raise value.error(f"Anyone can write to {path}, and vnpu would run it. Use `chmod o-w`.")
+    try:
+        rule: Rule = runpy.run_path(path)[name] if path else getattr(importlib.import_module(source), name)
+    except Exception as error:
+        raise value.error(f"Cannot load the rule {value.text()}: {error!r}. Mend it, or remove the key.") from error
+    return rule

@@ -1,0 +1,83 @@
+"""Readers for the kinds of value that specs and settings share."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from vnpu.host.yaml_tree import Value
+from vnpu.model import units
+from vnpu.model.spec import SliceSpec
+
+T = TypeVar("T")
+Reader = Callable[[Value], T]
+Keys = dict[str, Reader[object]]
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def list_of(read: Reader[T]) -> Reader[tuple[T, ...]]:
+    return lambda value: tuple(read(item) for item in value.items())
+
+
+def one_of(*choices: str) -> Reader[str]:
+    def read(value: Value) -> str:
+        if value.text().strip().lower() not in choices:
+            raise value.error(f"'{value.text()}' is not one of {', '.join(choices)}.")
+        return value.text().strip().lower()
+
+    return read
+
+
+def number(least: int, most: int) -> Reader[int]:
+    def read(value: Value) -> int:
+        if not re.fullmatch(r"[0-9]{1,12}", value.text().strip()) or not least <= int(value.text()) <= most:
+            raise value.error(f"'{value.text()}' is not a whole number from {least} to {most}.")
+        return int(value.text())
+
+    return read
+
+
+def name(value: Value) -> str:
+    return value.parsed(units.parse_name)
+
+
+def size(value: Value) -> int:
+    return value.parsed(units.parse_size)
+
+
+def share(value: Value) -> int:
+    return value.parsed(units.parse_share)
+
+
+def cpus(value: Value) -> tuple[int, ...]:
+    if not value.is_list:
+        return value.parsed(units.parse_cpus)
+    listed = tuple(sorted({cpu for item in value.items() for cpu in item.parsed(units.parse_cpus)}))
+    if not listed:
+        raise value.error("The CPU list is empty. Name at least one.")
+    return listed
+
+
+def boolean(value: Value) -> bool:
+    return _BOOLEANS[one_of(*_BOOLEANS)(value)]
+
+
+def path(value: Value, text: str | None = None) -> str:
+    return os.path.normpath(value.folder / os.path.expanduser(text or value.text()))
+
+
+def slice_spec(value: Value, *required: str) -> SliceSpec:
+    keys: Keys = {
+        "name": name,
+        "card": lambda card: units.parse_address(card.text()) or card.text(),
+        "from": name,
+        "share": share,
+        "memory": size,
+        "via": one_of("passthrough", "sriov", "mdev"),
+    }
+    fields = value.fields(keys, *required)
+    if "card" in fields and "from" in fields:
+        raise value.error("A slice is cut from a `card` or `from` another slice. Keep one of the two.")
+    if not {"share", "from", "via"} & set(fields) and not units.parse_address(fields.get("card", "")):
+        raise value.error("The key 'share' is missing. Add it, or `via: passthrough` for a whole card.")
+    return SliceSpec(name=fields.pop("name", ""), parent=fields.pop("from", None), **fields)

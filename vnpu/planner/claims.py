@@ -1,0 +1,136 @@
+"""What is taken: by the settings, by the ledger, and by domains that vnpu did not create."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from vnpu.model.domain import Domain, Facts
+from vnpu.model.errors import DoesNotFit
+from vnpu.model.placement import Cell
+from vnpu.model.records import Card, Slice, Vm, describe, key_of
+from vnpu.model.topology import Node, Topology
+from vnpu.model.units import format_cpus
+from vnpu.planner.draft import Draft
+
+RESERVED, SHARED = "the host (reserved_cpus)", "shared vCPUs (shared_cpus)"
+
+
+def cpus_owned_by(facts: Facts, topology: Topology) -> set[int]:
+    """A domain's pins. One that spans a whole node, and is wider than the domain, only says where it floats."""
+    if facts.marked_cpus is not None:
+        return set(facts.marked_cpus)
+    pins = {*facts.pins.values(), *map(facts.cpus_of, facts.enabled), facts.emulator, *facts.iothreads.values()}
+    nodes = [set(node.cpus) for node in topology.nodes if node.cpus]
+    owned = [pin for pin in pins if len(pin) <= facts.max_vcpus or not any(node.issubset(pin) for node in nodes)]
+    return {cpu for pin in owned for cpu in pin}
+
+
+class Claims:
+    """As one card or VM sees them: its own claims, under its `key` or its domain's `uuid`, are left out."""
+
+    def __init__(self, draft: Draft, key: str = "", uuid: str = "") -> None:
+        self._draft, self._host = draft, draft.host
+        self._vms = [vm for vm in draft.records(Vm) if key_of("vm", vm.name) != key]
+        self._placed = {vm.uuid for vm in self._vms if vm.placement}
+        self._domains = [domain for domain in self._host.hypervisor.domains if domain.uuid != uuid]
+        self._own_domain = self._host.hypervisor.domain(uuid)
+        self.owners: dict[int, str] = {cpu: owner for owner, cpus in self._cpu_claims(key) for cpu in cpus}
+        self._memory, self._in_use = self._memory_claims()
+
+    def free_cpus(self, among: Iterable[int]) -> list[int]:
+        """Those that could be dedicated."""
+        return [cpu for cpu in among if cpu not in self.owners]
+
+    def pool(self, among: Iterable[int]) -> list[int]:
+        """Those that shared vCPUs may run on."""
+        shared = SHARED if self._host.settings.shared_cpus else None
+        return [cpu for cpu in among if self.owners.get(cpu) == shared]
+
+    def check_free(self, cpus: Iterable[int]) -> None:
+        online = self._host.topology.cpus
+        for cpu in cpus:
+            if cpu not in online or cpu in self.owners:
+                reason = f"belongs to {self.owners[cpu]}" if cpu in online else "is not online"
+                raise DoesNotFit(f"CPU {cpu} {reason}. Free CPUs: {format_cpus(self.free_cpus(online)) or 'none'}.")
+
+    def by_owner(self, among: Iterable[int]) -> dict[str, list[int]]:
+        owned = defaultdict(list)
+        for cpu in among:
+            if cpu in self.owners:
+                owned[self.owners[cpu]].append(cpu)
+        return owned
+
+    def free_memory(self, node: Node, page_size: int | None) -> int | None:
+        """In bytes of that kind of page. None if the node's size is not known."""
+        claimed = self._memory[node.id, page_size]
+        if page_size is None:
+            set_aside = self._host.settings.reserved_memory + sum(pool.size * pool.total for pool in node.huge_pages)
+            return None if node.memory is None else max(node.memory - set_aside - claimed, 0)
+        for pool in node.huge_pages:
+            if pool.size == page_size:
+                # Pages in use that no running domain accounts for are someone else's, such as DPDK's.
+                used = 0 if pool.free is None else (pool.total - pool.free) * pool.size
+                return max(pool.total * pool.size - claimed - max(used - self._in_use[node.id, page_size], 0), 0)
+        return 0
+
+    def _cpu_claims(self, key: str) -> Iterator[tuple[str, Iterable[int]]]:
+        yield SHARED, self._host.settings.shared_cpus
+        yield RESERVED, self._host.settings.reserved_cpus
+        for domain in self._domains:
+            # One that the ledger has placed may still be running on the CPUs that it had before.
+            for facts in domain.facts[1:] if domain.uuid in self._placed else domain.facts:
+                yield f"the VM '{domain.name}'", cpus_owned_by(facts, self._host.topology)
+        for vm in self._vms:
+            yield f"the VM '{vm.name}'", vm.placement.owned if vm.placement else ()
+        for card in self._draft.records(Card):
+            if key_of("card", card.name) != key:
+                yield f"the card '{card.name}'", card.cpus
+
+    def _memory_claims(self) -> tuple[Counter[tuple[int | None, int | None]], ...]:
+        claimed, in_use = Counter[tuple[int | None, int | None]](), Counter[tuple[int | None, int | None]]()
+        cells = [cell for vm in self._vms if vm.placement for cell in vm.placement.cells]
+        cells += [cell for one in self._domains if one.uuid not in self._placed for cell in _cells(one, 0)]
+        for cell in cells:
+            claimed[self._home(cell), cell.page_size] += cell.memory
+        for domain in filter(None, (*self._domains, self._own_domain)):
+            for cell in _cells(domain, 1):
+                in_use[self._home(cell), cell.page_size] += cell.memory
+        return claimed, in_use
+
+    def _home(self, cell: Cell) -> int | None:
+        nodes = self._host.topology.nodes
+        return nodes[0].id if cell.page_size and len(nodes) == 1 else cell.node
+
+
+def _cells(domain: Domain, which: int) -> tuple[Cell, ...]:
+    return domain.facts[which].cells if which < len(domain.facts) else ()
+
+
+def domain_holders(draft: Draft, but_uuid: str = "") -> dict[str, str]:
+    """The domain whose XML has each PCI function."""
+    domains = [domain for domain in draft.host.hypervisor.domains if domain.uuid != but_uuid]
+    return {address: f"the VM '{one.name}'" for one in domains for facts in one.facts for address in facts.hostdevs}
+
+
+def slice_holders(draft: Draft, but: Callable[[Slice], bool] = lambda _: False) -> dict[str, str]:
+    held = [(address, one) for address, one in draft.held_functions.items() if not but(one)]
+    return {address: f"the {describe(one.owner or key_of('slice', one.name))}" for address, one in held}
+
+
+def obstacle(topology: Topology, functions: Collection[str], holders: dict[str, str], beside: Collection[str]) -> str:
+    """Why these functions cannot be handed out, if they cannot. Those `beside` go to the same VM."""
+    for address in functions:
+        function = topology.functions[address]
+        if address in holders:
+            return f"{holders[address]} has {address}"
+        for other in topology.group_of(function):
+            if other.address not in functions and other.address not in beside:
+                return (
+                    f"it shares IOMMU group {function.iommu_group} with {other.address}, and a group can only be "
+                    "handed over whole"
+                )
+        for held, holder in holders.items():
+            if held == function.parent:
+                return f"{holder} has its physical function, {held}"
+            if held in topology.functions and topology.functions[held].parent == address:
+                return f"{holder} has its virtual function {held}"
+    return ""

@@ -1,0 +1,254 @@
+"""Choosing a VM's nodes, cards, cores and memory together."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from vnpu.model.placement import Cell, Placement
+from vnpu.model.records import Card
+from vnpu.model.settings import Candidate
+from vnpu.model.spec import SliceSpec
+from vnpu.model.units import format_size
+from vnpu.planner import card_choice, cores, ranking
+from vnpu.planner.card_choice import Option
+from vnpu.planner.claims import Claims
+from vnpu.planner.cores import Seat
+from vnpu.planner.draft import Draft
+from vnpu.planner.ranking import Criterion
+from vnpu.planner.request import Request
+
+_MOST_NODE_SETS = 2000  # All of them, for up to 13 nodes.
+
+
+class Fit(NamedTuple):
+    placement: Placement | None
+    nodes: tuple[int, ...]
+    chosen: tuple[Option, ...]  # One for each slice that named no card.
+
+
+class Placer:
+    def __init__(
+        self, draft: Draft, claims: Claims, request: Request, fixed: Sequence[Card], open_slices: Sequence[SliceSpec]
+    ) -> None:
+        """The VM has its `fixed` cards already, and needs one for each of its `open_slices`."""
+        self._draft, self._claims, self._request, self._fixed = draft, claims, request, fixed
+        self._topology, self._slices = draft.host.topology, open_slices
+        self._chooser = card_choice.Chooser(self._topology, draft.host.settings.strategy, fixed)
+        self._refused: dict[str, str] = {}
+        self._scores: dict[int, float] = {}
+        self._seats: dict[tuple[Cell, int, int], Seat | str] = {}
+        self._wants = []
+        for wanted in open_slices:
+            fitting, refused = card_choice.options(draft, wanted, f"vm/{request.name}")
+            self._wants.append(fitting)
+            self._refused |= refused
+        cards = [*fixed, *(option.card for want in self._wants for option in want)]
+        self._card_nodes = {card.numa_node for card in cards if card.numa_node is not None}
+
+    def place(self) -> Fit:
+        """On the fewest nodes that put it beside its cards."""
+        fits: list[Fit] = []
+        self._check_cards()
+        for count in self._cell_counts():
+            fits += self._allowed(self._fits_on(count))
+            if any(not self._far(fit, known_only=True) for fit in fits):
+                break
+        if not fits and self._request.may_float:
+            if self._card_nodes and len(self._topology.nodes) > 1:
+                reasons = "; ".join(f"{name}: {reason}" for name, reason in list(self._refused.items())[-4:])
+                self._draft.warnings.append(f"The VM '{self._request.name}' is not kept beside its cards. {reasons}.")
+            whole = Cell(tuple(range(self._request.max_vcpus)), self._request.memory)
+            fits = self._allowed(self._with_cards(Placement((whole,), ((),) * len(whole.vcpus)), (), "preferred"))
+        return self._winner(fits)
+
+    def near(self, nodes: tuple[int, ...]) -> Fit:
+        """Cards alone, for a VM that stays where it is."""
+        self._check_cards()
+        if not self._wants:
+            return Fit(None, nodes, ())
+        self._fixed = []  # Wherever those lie, they are no bar to one more.
+        return self._winner(self._allowed(self._with_cards(None, nodes, "preferred")))
+
+    def _check_cards(self) -> None:
+        if next(self._chooser.choices(self._wants, (), frozenset()), None) is None:
+            free = {option.card.name: option.free for want in self._wants for option in want}
+            self._refused |= {name: f"it has {left.share / 10:g}% free" for name, left in free.items()}
+            count = f"{len(self._wants)} slice{'s' * (len(self._wants) > 1)}"
+            fix = f"Cards are given all or none, and {len(free)} can serve its {count}. Ask for less, or free a card."
+            raise ranking.refusal(f"VM '{self._request.name}'", self._refused, fix)
+
+    def _cell_counts(self) -> Iterable[int]:
+        request, nodes = self._request, [node for node in self._topology.nodes if node.cpus]
+        if not self._card_nodes and request.may_float:
+            return ()
+        if request.tuning.numa_nodes:
+            if request.tuning.numa_nodes > len(nodes):
+                self._refused["the host"] = (
+                    f"it has {len(nodes)} nodes with CPUs, and {request.tuning.numa_nodes} are needed"
+                )
+            return (request.tuning.numa_nodes,)
+        if self._card_nodes:
+            return range(1, min(len(self._card_nodes), len(self._fixed) + len(self._wants)) + 1)
+        # With no card to stay beside, a VM that is larger than any node spans as few as would hold it.
+        cpus = max(len(node.cpus) for node in nodes)
+        memory = max(node.memory or request.memory for node in nodes)
+        fewest = max(-(-len(request.dedicated.intersection(request.enabled)) // cpus), -(-request.memory // memory), 1)
+        return range(1, 2) if fewest == 1 else range(min(fewest, len(nodes)), len(nodes) + 1)
+
+    def _fits_on(self, count: int) -> Iterator[Fit]:
+        by_cards = count > 1 and not self._request.tuning.numa_nodes and bool(self._card_nodes)
+        ids = [node.id for node in self._topology.nodes if node.cpus and (not by_cards or node.id in self._card_nodes)]
+        layouts = list(self._request.layouts(count, max(map(len, self._topology.cores))))
+        # Where there are too many sets to try, those with room and with cards come first.
+        ids.sort(
+            key=lambda node: (not any(self._has_room(layout, node) for layout in layouts), node not in self._card_nodes)
+        )
+        for some in itertools.islice(itertools.combinations(ids, count), _MOST_NODE_SETS):
+            nodes = tuple(sorted(some))
+            outcome: Placement | str = f"{len(self._request.enabled)} vCPUs cannot be split {count} ways"
+            for threads, cells in layouts:
+                if isinstance(outcome := self._seated(cells, threads, nodes), Placement):
+                    yield from self._with_cards(outcome, nodes, "legacy", by_cards)
+                    break
+            else:
+                self._refused[_name(nodes)] = str(outcome)
+
+    def _has_room(self, layout: tuple[int, tuple[Cell, ...]], node: int) -> bool:
+        return any(isinstance(self._seat(layout[1], place, layout[0], node), Seat) for place in range(len(layout[1])))
+
+    def _seat(self, cells: tuple[Cell, ...], place: int, threads: int, node: int) -> Seat | str:
+        key = cells[place], threads, node
+        if key not in self._seats:
+            home = self._topology.node[node]
+            self._seats[key] = cores.seat(
+                self._topology, self._claims, self._request, cells[place], threads, home, not place
+            )
+        return self._seats[key]
+
+    def _seated(self, cells: tuple[Cell, ...], threads: int, nodes: tuple[int, ...]) -> Placement | str:
+        """Match cells to nodes. A cell moves over when another fits nowhere else."""
+        seated: dict[int, int] = {}
+
+        def settle(place: int, tried: set[int]) -> bool:
+            for node in sorted(nodes, key=seated.__contains__):
+                if node not in tried and isinstance(self._seat(cells, place, threads, node), Seat):
+                    tried.add(node)
+                    if node not in seated or settle(seated[node], tried):
+                        seated[node] = place
+                        return True
+            return False
+
+        for place in range(len(cells)):
+            if not settle(place, set()):
+                node = next(node for node in nodes if node not in seated)
+                return f"{f'on node {node}, ' * (len(nodes) > 1)}{self._seat(cells, place, threads, node)}"
+        homes = sorted(seated, key=seated.__getitem__)
+        seats = [
+            s for place, node in enumerate(homes) if isinstance(s := self._seat(cells, place, threads, node), Seat)
+        ]
+        pins = {vcpu: cpu for seat in seats for vcpu, cpu in seat.pins.items()}
+        return Placement(
+            cells=tuple(replace(c, node=n, page_size=s.page_size) for c, n, s in zip(cells, homes, seats, strict=True)),
+            pins=tuple((pins[vcpu],) if vcpu in pins else () for vcpu in range(self._request.max_vcpus)),
+            threads=threads,
+            idle=cores.idle_siblings(self._topology, list(pins.values()), self._request.tuning.thread_policy),
+            emulator=() if seats[0].emulator is None else (seats[0].emulator,),
+            emulator_isolated=seats[0].emulator is not None,
+        )
+
+    def _with_cards(
+        self, placement: Placement | None, nodes: tuple[int, ...], default: str, each_node: bool = False
+    ) -> Iterator[Fit]:
+        stated = self._request.tuning.affinity
+        for card in self._fixed:
+            if not self._may_use(card, nodes, stated or default):
+                where = "no known node" if card.numa_node is None else f"node {card.numa_node}"
+                self._refused[_name(nodes)] = f"its card {card.name} is on {where} (PCI affinity: {stated or default})"
+                return
+        policies = [stated or (one.match and one.match.affinity) or default for one in self._slices]
+        wants = [
+            [o for o in want if self._may_use(o.card, nodes, p)] for want, p in zip(self._wants, policies, strict=True)
+        ]
+        uncovered = frozenset(nodes if each_node else ()) - {card.numa_node for card in self._fixed}
+        choices = list(self._chooser.choices(wants, nodes, uncovered))
+        if not choices:
+            usable = len({option.card.name for want in wants for option in want})
+            self._refused[_name(nodes)] = f"it has {usable} cards with room, which cannot give all {len(wants)} slices"
+        yield from (Fit(placement, nodes, chosen) for chosen in choices)
+
+    def _may_use(self, card: Card, nodes: tuple[int, ...], policy: str) -> bool:
+        """Nova's four policies."""
+        if policy == "preferred" or not nodes or card.numa_node in nodes:
+            return True
+        if card.numa_node is None or policy != "socket":
+            return card.numa_node is None and policy == "legacy"
+        return any(self._topology.sockets_of(card.numa_node) & self._topology.sockets_of(node) for node in nodes)
+
+    def _cards(self, fit: Fit) -> list[Card]:
+        return [*self._fixed, *(option.card for option in fit.chosen)]
+
+    def _far(self, fit: Fit, known_only: bool = False) -> int:
+        nodes = [card.numa_node for card in self._cards(fit)]
+        return sum(node not in fit.nodes and not (known_only and node is None) for node in nodes)
+
+    def _view(self, fit: Fit) -> Candidate:
+        nodes = [self._topology.node[node] for node in fit.nodes]
+        return Candidate(
+            name=self._request.name,
+            nodes=fit.nodes,
+            cards=tuple(card.name for card in self._cards(fit)),
+            free_cpus=sum(len(self._claims.free_cpus(node.cpus)) for node in nodes),
+            free_memory=sum(self._claims.free_memory(node, None) or 0 for node in nodes),
+            free_share=sum({option.card.name: option.free.share for option in fit.chosen}.values()) / 10,
+        )
+
+    def _allowed(self, fits: Iterable[Fit]) -> list[Fit]:
+        fits = list(fits)
+        scores = ranking.scored(self._draft, fits, self._view, self._refused)
+        self._scores |= scores
+        return [fit for fit in fits if id(fit) in scores]
+
+    def _winner(self, fits: list[Fit]) -> Fit:
+        subject, strategy = f"VM '{self._request.name}'", self._draft.host.settings.strategy
+        if not fits:
+            spans = len(self._topology.nodes) > 1 and not self._request.cells
+            fix = "Ask for less, or free something" + ", or change the nodes that it spans with hw:numa_nodes" * spans
+            raise ranking.refusal(subject, dict(sorted(self._refused.items())), f"{fix}.")
+        topology, sign = self._topology, ranking.strategy_sign(self._draft)
+        with_cards = {card.numa_node for card in self._draft.cards()} - self._card_nodes
+        criteria: list[Criterion[Fit]] = [
+            Criterion("your rule's score", lambda fit: self._scores[id(fit)], -1),
+            Criterion("cards away from its nodes", self._far),
+            Criterion("the number of nodes", lambda fit: len(fit.nodes)),
+            Criterion("the distance between its cards", lambda fit: self._chooser.spread(self._cards(fit))),
+            Criterion(
+                "the distance to its cards",
+                lambda fit: sum(map(self._reach, self._cards(fit), itertools.repeat(fit.nodes))),
+            ),
+            Criterion("threads in each guest core", lambda fit: fit.placement.threads if fit.placement else 1, -1),
+            Criterion(
+                "the distance between its nodes",
+                lambda fit: sum(itertools.starmap(topology.distance, itertools.combinations(fit.nodes, 2))),
+            ),
+            Criterion("nodes taken from other cards", lambda fit: len(with_cards.intersection(fit.nodes))),
+            Criterion(f"free share of its cards ({strategy})", lambda fit: self._view(fit).free_share, sign),
+            Criterion(f"free CPUs ({strategy})", lambda fit: self._view(fit).free_cpus, sign),
+            Criterion(
+                f"free memory ({strategy})",
+                lambda fit: self._view(fit).free_memory,
+                sign,
+                lambda size: format_size(int(size)),
+            ),
+        ]
+        return ranking.best(
+            self._draft, subject, sorted(fits, key=lambda fit: fit.nodes), self._view, criteria, self._refused
+        )
+
+    def _reach(self, card: Card, nodes: tuple[int, ...]) -> int:
+        home = card.numa_node
+        return 0 if home is None else min((self._topology.distance(node, home) for node in nodes), default=0)
+
+
+def _name(nodes: tuple[int, ...]) -> str:
+    return ranking.label(Candidate("", nodes, (), 0, 0, 0))

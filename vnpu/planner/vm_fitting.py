@@ -1,0 +1,156 @@
+"""The last stage of a plan: what goes into each domain, now that every claim is known."""
+
+from dataclasses import replace
+
+from vnpu.model.codec import to_plain
+from vnpu.model.domain import Device, Domain, Facts, Fitting
+from vnpu.model.errors import BadInput, VnpuError
+from vnpu.model.placement import Placement
+from vnpu.model.plan import Preview, Resource, State, Step
+from vnpu.model.records import Slice, Vm, key_of
+from vnpu.model.topology import LOCAL_DISTANCE, Topology
+from vnpu.planner import audit, pools
+from vnpu.planner.claims import Claims
+from vnpu.planner.draft import Draft
+from vnpu.planner.request import Request, make_request
+from vnpu.planner.vms import base_facts
+from vnpu.render import edit, facts
+
+_SPARE_PORTS = 2
+
+
+def fit_vms(draft: Draft) -> None:
+    """Complete the plan's own VMs, and move any other off the CPUs that the plan dedicates."""
+    claimed = set(Claims(draft).owners) - set(Claims(Draft(draft.host, draft.drivers)).owners)
+    for vm in draft.records(Vm):
+        key = key_of("vm", vm.name)
+        if draft.is_wanted(key):
+            _fit(draft, vm)
+        elif vm.placement and vm.placement.floating & claimed:
+            if draft.host.hypervisor.domain(vm.uuid) and draft.resource(key).state != State.QUARANTINED:
+                _fit(draft, draft.require(Vm, vm.name))
+            else:
+                draft.warnings.append(
+                    f"The VM '{vm.name}' can run on CPUs that are now claimed. Apply its spec again to move it."
+                )
+
+
+def check_balloon(name: str, now: Facts) -> None:
+    if now.current_memory < now.memory:
+        if now.hostdevs or now.mdevs or any(cell.page_size for cell in now.cells):
+            raise BadInput(
+                f"The VM '{name}' has a real device or huge pages, so a balloon would free none of its memory."
+            )
+        if not now.has_balloon:
+            raise BadInput(f"The VM '{name}' has no balloon. Give it <memballoon model='virtio'/> with `virsh edit`.")
+
+
+def _fit(draft: Draft, vm: Vm) -> None:
+    key = key_of("vm", vm.name)
+    domain, slices = draft.host.hypervisor.domain(vm.uuid), draft.slices_of(key)
+    base = base_facts(vm.spec, domain)
+    request = make_request(vm.spec, base)
+    if vm.placement is not None:
+        vm = replace(vm, placement=pools.with_pools(draft, Claims(draft, key, vm.uuid), request, vm.placement))
+    fitting = _fitting(draft, vm, request, slices, base, domain)
+    vnpus = [granted.name for granted in slices if granted.attachment.kind == "ivshmem"]
+    steps = tuple(_completed(step, fitting, vnpus) for step in draft.resource(key).steps)
+    resource = Resource(vm, steps, tuple(key_of("slice", granted.name) for granted in slices))
+    old = draft.host.resources.get(key)
+    if draft.host.hypervisor.is_preview or old is None or old.steps != steps:
+        if old is not None and not draft.host.hypervisor.is_preview:
+            _check_update(vm, domain, {step.action for step in steps if step not in old.steps})
+        _preview(draft, vm, domain, fitting, next(step.args["skeleton"] for step in steps if "skeleton" in step.args))
+    draft.revise(resource)
+
+
+def _completed(step: Step, fitting: Fitting, vnpus: list[str]) -> Step:
+    if "skeleton" in step.args:
+        return Step(step.action, step.args | {"fitting": to_plain(fitting)})
+    if step.args.get("order"):
+        return Step(step.action, step.args | {"order": step.args["order"] | {"cards": vnpus}})
+    return step
+
+
+def _fitting(
+    draft: Draft, vm: Vm, request: Request, slices: list[Slice], base: Facts | None, domain: Domain | None
+) -> Fitting:
+    topology, spec, placement = draft.host.topology, vm.spec, vm.placement
+    cells = placement.cells if placement else base.cells if base else ()
+    homes = {cell.node: number for number, cell in enumerate(cells) if cell.node is not None and len(cells) > 1}
+    theirs = set(domain.facts[0].hostdevs) - set(domain.facts[0].marked_devices) if domain and domain.facts else set()
+    functions = sorted(theirs.union(*(granted.attachment.functions for granted in slices)) & set(topology.functions))
+    ours, sized = base is None, base is None or spec.vcpus or spec.max_vcpus
+    return Fitting(
+        devices=tuple(_device(draft, granted, homes) for granted in slices),
+        placement=placement,
+        distances=_distances(topology, placement),
+        binds_memory=topology.has_numa,
+        enabled=request.enabled if sized else None,
+        max_vcpus=request.max_vcpus if sized else None,
+        memory=request.memory if ours or spec.memory else None,
+        current_memory=spec.current_memory,
+        cpu_share=spec.cpu_share,
+        iothreads=int(ours and bool(request.dedicated and spec.image)) if spec.iothreads is None else spec.iothreads,
+        spare_ports=_SPARE_PORTS * ours if spec.spare_ports is None else spec.spare_ports,
+        bars64=tuple(bar for address in functions for bar in topology.functions[address].bars64 if slices or placement),
+        # Without it, a guest on AMD sees each thread as a core.
+        topoext=topology.is_amd and placement is not None and placement.threads > 1,
+        description=spec.description,
+    )
+
+
+def _device(draft: Draft, granted: Slice, homes: dict[int, int]) -> Device:
+    card, function = draft.card(granted.card), draft.host.topology.functions.get(granted.attachment.path)
+    slot = f"vnpu-{granted.name}" if not granted.attachment.functions else granted.attachment.path
+    if function is not None and function.parent is None:
+        slot = function.slot
+    cell = homes.get(card.numa_node) if card and card.numa_node is not None else None
+    return Device(granted.name, granted.card, granted.attachment, slot, cell)
+
+
+def _distances(topology: Topology, placement: Placement | None) -> tuple[tuple[int, ...], ...]:
+    nodes = [node for node in placement.nodes if node in topology.node] if placement else []
+    # libvirt insists on ACPI's rule, which not all firmware keeps: 10 to itself, and more to any other.
+    return tuple(
+        tuple(
+            LOCAL_DISTANCE if one == other else max(topology.distance(one, other), LOCAL_DISTANCE + 1)
+            for other in nodes
+        )
+        for one in nodes
+    )
+
+
+def _check_update(vm: Vm, domain: Domain | None, changed: set[str]) -> None:
+    if "vm.disk" in changed:
+        raise VnpuError(f"Another image or kernel would discard the disk of the VM '{vm.name}'. Delete it first.")
+    if domain is not None and domain.running and "vm.payload" in changed:
+        raise VnpuError(
+            f"The VM '{vm.name}' is running, so the images and files carried into it cannot change. "
+            f"Run `vnpu shutdown {vm.name}` first."
+        )
+
+
+def _preview(draft: Draft, vm: Vm, domain: Domain | None, fitting: Fitting, skeleton: str | None) -> None:
+    """Make the edit on a copy, so that whatever it would refuse is refused before anything changes."""
+    before = domain.xml if domain and domain.xml else None
+    after = edit.fit(before, fitting, skeleton)
+    draft.previews.append(Preview(vm.name, before, after))
+    now = facts.read(after)
+    if fitting.current_memory:
+        check_balloon(vm.name, now)
+    for finding in audit.of_edit(draft, vm, now):
+        if finding.check in audit.FATAL:
+            raise BadInput(f"The VM '{vm.name}' could not start. {finding.problem} {finding.fix}")
+        draft.warnings.append(f"In the VM '{vm.name}': {finding.problem} {finding.fix}")
+    if domain is not None and domain.live_xml and not draft.host.hypervisor.is_preview:
+        edit.plugging(domain.live_xml, fitting)
+        config, live = domain.facts
+        moved = (now.memory, now.nodeset, now.window, now.skeleton) != (
+            config.memory,
+            config.nodeset,
+            config.window,
+            config.skeleton,
+        )
+        if moved or not live.can_become(now):
+            draft.warnings.append(f"The VM '{vm.name}' is running. Some of its new settings apply at its next start.")

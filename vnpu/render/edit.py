@@ -1,0 +1,145 @@
+"""Fitting a domain with its placement and slices, and taking that out again.
+
+vnpu marks a domain in its <metadata>: with its slices, the devices that it added, the CPUs that it
+owns, and, in someone else's domain, how to undo every other change.
+"""
+
+import hashlib
+from typing import NamedTuple
+
+from lxml import etree
+
+from vnpu.model.domain import Device, Fitting
+from vnpu.model.units import format_cpus
+from vnpu.render import devices, tuning, xml
+from vnpu.render.devices import Unit
+from vnpu.render.editor import Editor, append, detach
+from vnpu.render.pci_bus import PciBus
+from vnpu.render.xml import VNPU, Element
+
+
+class Plugging(NamedTuple):
+    """What a running domain must lose and gain, as XML that libvirt takes."""
+
+    unplug: dict[Unit, str]
+    plug: dict[Unit, str]
+
+
+def fit(text: str | None, fitting: Fitting, skeleton: str | None = None) -> str:
+    """Replace whatever vnpu put into the domain with `fitting`. An empty one gives back the original.
+
+    A domain that vnpu creates has a `skeleton`. While that stays the same, edits made to it by hand are kept.
+    """
+    digest = skeleton and hashlib.sha256(skeleton.encode()).hexdigest()[:16]
+    if skeleton and (text is None or _attribute(xml.parse(text, "domain"), "skeleton") != digest):
+        text = skeleton
+    assert text is not None
+    editor = Editor(xml.parse(text, "domain"))
+    had = devices.marked(_marker(editor.root))
+    units = devices.wanted(editor.root, fitting.devices, had)
+    for _, element in _unwanted(editor.root, had, units):
+        detach(element)
+    _undo(editor)
+    tuning.tune(editor, fitting, ours=bool(skeleton))
+    for unit, device in _lacking(editor.root, had, units):
+        devices.add(editor, unit, device, live=False)
+    cells = len(fitting.placement.cells) if fitting.placement else 1
+    for cell in (range(cells) if cells > 1 else [None]) if fitting.spare_ports else ():
+        PciBus(editor).keep_spare(fitting.spare_ports, cell)
+    _mark(editor, fitting, list(units), digest)
+    return xml.to_text(editor.root, text)
+
+
+def without_settings(text: str) -> str:
+    """Someone else's domain with its own pins and sizes back, and with its slices still in it."""
+    editor = Editor(xml.parse(text, "domain"))
+    _undo(editor)
+    return xml.to_text(editor.root, text)
+
+
+def retune(text: str, fitting: Fitting) -> str:
+    """Change settings on the user's behalf, as virsh would: they are the user's own from then on."""
+    editor = Editor(xml.parse(text, "domain"))
+    tuning.tune(editor, fitting, ours=False)
+    return xml.to_text(editor.root, text)
+
+
+def plugging(live_text: str, fitting: Fitting) -> Plugging:
+    editor = Editor(xml.parse(live_text, "domain"))
+    had = devices.marked(_marker(editor.root))
+    units, changes = devices.wanted(editor.root, fitting.devices, had), Plugging({}, {})
+    for unit, element in _unwanted(editor.root, had, units):
+        changes.unplug[unit] = _text(element)
+        detach(element)
+    for unit, device in _lacking(editor.root, had, units):
+        changes.plug[unit] = _text(devices.add(editor, unit, device, live=True)[0])
+    for unit in (*changes.unplug, *changes.plug):
+        devices.check_hot_pluggable(editor.root, unit)
+    return changes
+
+
+def live_mark(text: str, live_text: str, has_its_pins: bool) -> str | None:
+    """The mark for a running domain, without its namespace, as libvirt's setMetadata takes it."""
+    marker = _marker(xml.parse(text, "domain"))
+    if marker is None:
+        return None
+    mark = etree.Element("vm")
+    owns = marker.get("owns") if has_its_pins else _attribute(xml.parse(live_text, "domain"), "owns")
+    if owns is not None:
+        mark.set("owns", owns)
+    for child in marker:
+        etree.SubElement(mark, etree.QName(child).localname, {str(key): str(value) for key, value in child.items()})
+    return _text(mark)
+
+
+def _unwanted(root: Element, had: list[Unit], units: dict[Unit, Device]) -> list[tuple[Unit, Element]]:
+    return [(unit, element) for unit in had if unit not in units for element in devices.elements_of(root, unit)]
+
+
+def _lacking(root: Element, had: list[Unit], units: dict[Unit, Device]) -> list[tuple[Unit, Device]]:
+    return [(unit, one) for unit, one in units.items() if unit not in had or not devices.elements_of(root, unit)]
+
+
+def _marker(root: Element) -> Element | None:
+    return root.find(f"metadata/{VNPU}vm")
+
+
+def _attribute(root: Element, name: str) -> str | None:
+    marker = _marker(root)
+    return None if marker is None else marker.get(name)
+
+
+def _undo(editor: Editor) -> None:
+    marker = _marker(editor.root)
+    if marker is None:
+        return
+    bus = PciBus(editor)
+    entries = [{str(name): str(value) for name, value in one.items()} for one in marker.findall(f"{VNPU}undo")]
+    editor.undo(entries, lambda added: bus.is_in_use(added) if added.tag == "controller" else len(added) > 0)
+    marker.attrib.pop("owns", "")
+
+
+def _mark(editor: Editor, fitting: Fitting, units: list[Unit], digest: str | None) -> None:
+    old, metadata = _marker(editor.root), editor.root.find("metadata")
+    if old is not None:
+        detach(old)
+    log = [] if digest else editor.log
+    if not (digest or log or fitting.devices or fitting.placement):
+        if old is not None and metadata is not None and len(metadata) == 0:
+            detach(metadata)
+        return
+    marker = append(append(editor.root, "metadata") if metadata is None else metadata, f"{VNPU}vm")
+    if digest:
+        marker.set("skeleton", digest)
+    if fitting.placement is not None:
+        marker.set("owns", format_cpus(fitting.placement.owned))
+    for device in fitting.devices:
+        append(marker, f"{VNPU}slice", name=device.slice, card=device.card)
+    for unit in units:
+        append(marker, f"{VNPU}device", kind=unit.kind, members=" ".join(unit.members))
+    for entry in log:
+        append(marker, f"{VNPU}undo", **entry)
+
+
+def _text(element: Element) -> str:
+    return etree.tostring(element, encoding="unicode", with_tail=False)

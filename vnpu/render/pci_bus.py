@@ -1,0 +1,135 @@
+"""Finding a device its place on a guest's PCI buses, and adding the controllers that it needs."""
+
+import itertools
+
+from vnpu.model.errors import BadInput, DoesNotFit
+from vnpu.render.editor import Editor, append
+from vnpu.render.xml import Element, integer
+
+_PORTS = ("pcie-root-port", "pcie-switch-downstream-port")
+_BUSES = 256
+_BUSES_FOR_A_NODE = 24  # An expander's share of the bus numbers: itself, and one for each root port.
+_LAST_SLOT, _FIRST_FREE_SLOT = 0x1E, 3  # i440fx keeps the lower ones for its chipset and video.
+
+
+class PciBus:
+    def __init__(self, editor: Editor) -> None:
+        self._editor, self._root = editor, editor.root
+        self._name = self._root.findtext("name")
+        system = self._root.find("os/type")
+        arch, machine = (None, "") if system is None else (system.get("arch"), system.get("machine", ""))
+        self.is_express = "q35" in machine or arch == "aarch64" or machine.partition("-")[0] == "virt"
+        self._is_supported = self.is_express or machine.partition("-")[0] in ("", "pc", "pseries")
+
+    def root_controller(self) -> Element:
+        model = "pcie-root" if self.is_express else "pci-root"
+        found = self._root.find(f"devices/controller[@type='pci'][@model='{model}']")
+        return self._add_controller(model, 0) if found is None else found
+
+    def place(self, cell: int | None, live: bool = False) -> tuple[int, int]:
+        """A free bus and slot, on the guest's node `cell` if it can be. A running guest gets no new controller."""
+        if not self._is_supported:
+            raise BadInput(f"The machine type of '{self._name}' has no PCI bus that vnpu knows. Use q35, pc or virt.")
+        if not self.is_express:
+            return 0, self._free_slot()
+        # Each gets a root port to itself. Behind a bridge, devices would share the guest's IOMMU group.
+        free = self._free_ports()
+        near = [port for port in free if self._cell_of(port) == cell]
+        if near or (live and free):
+            return (near or free)[0], 0
+        if live:
+            raise DoesNotFit(
+                f"The VM '{self._name}' has no free PCIe root port that allows hot-plug, and a port cannot be added "
+                "while it runs. Shut it down and attach the slice then, or give it `spare_ports`."
+            )
+        return self._add_port(cell), 0
+
+    def keep_spare(self, count: int, cell: int | None) -> None:
+        for _ in range(count - sum(self._cell_of(port) == cell for port in self._free_ports())):
+            self._add_port(cell)
+
+    def is_in_use(self, controller: Element) -> bool:
+        index = integer(controller, "index")
+        if index == 0:
+            return len(controller) > 0  # libvirt implies it, so only its settings matter.
+        return any(bus == index for bus, _ in self._taken())
+
+    def _controllers(self) -> dict[int, Element]:
+        """By index. libvirt gives each controller that has none the lowest that is unused."""
+        found = self._root.findall("devices/controller[@type='pci']")
+        indexed = {integer(one, "index"): one for one in found if one.get("index") is not None}
+        for one in found:
+            if one.get("index") is None:
+                first = 0 if one.get("model") in ("pci-root", "pcie-root") else 1
+                indexed[next(index for index in itertools.count(first) if index not in indexed)] = one
+        return indexed
+
+    def _taken(self) -> set[tuple[int, int]]:
+        addresses = self._root.findall("devices/*/address[@type='pci']")
+        return {(integer(address, "bus", 0), integer(address, "slot", 0)) for address in addresses}
+
+    def _free_slot(self) -> int:
+        # From the top, since libvirt numbers the devices that have no address from the bottom.
+        taken = self._taken()
+        for slot in range(_LAST_SLOT, _FIRST_FREE_SLOT - 1, -1):
+            if (0, slot) not in taken:
+                return slot
+        raise DoesNotFit(f"Every slot on the root PCI bus of '{self._name}' is taken. Move a device to a bridge.")
+
+    def _free_ports(self) -> list[int]:
+        busy = {bus for bus, _ in self._taken()}
+        return [
+            index
+            for index, port in sorted(self._controllers().items())
+            if port.get("model") in _PORTS and index not in busy and port.find("target[@hotplug='off']") is None
+        ]
+
+    def _cell_of(self, index: int) -> int | None:
+        controllers = self._controllers()
+        while index in controllers and index:
+            controller = controllers.pop(index)
+            if controller.get("model") == "pcie-expander-bus":
+                return integer(controller.find("target/node"))  # type: ignore[no-any-return]
+            index = integer(controller.find("address"), "bus", 0)
+        return None
+
+    def _add_port(self, cell: int | None) -> int:
+        self.root_controller()
+        expander = None if cell is None else self._expander(cell)
+        port = self._add_controller("pcie-root-port")
+        if expander is not None:
+            taken = self._taken()
+            append_address(port, expander, next(slot for slot in itertools.count() if (expander, slot) not in taken))
+        return int(integer(port, "index"))
+
+    def _expander(self, cell: int) -> int | None:
+        """The bus that tells the guest which node its devices are on. None if the bus numbers have run out."""
+        controllers = self._controllers()
+        expanders = {index: c for index, c in controllers.items() if c.get("model") == "pcie-expander-bus"}
+        starts = {index: integer(c.find("target"), "busNr") for index, c in expanders.items()}
+        if None in starts.values():
+            return None  # libvirt will choose its number, and leave room for one port only.
+        for index, start in starts.items():
+            end = min((other for other in starts.values() if other > start), default=_BUSES)
+            used = sum(self._cell_of(other) == cell for other in controllers)
+            if self._cell_of(index) == cell and used < min(end - start, _BUSES_FOR_A_NODE):
+                return index
+        start = min(starts.values(), default=_BUSES) - _BUSES_FOR_A_NODE
+        if start <= len(controllers) + _BUSES_FOR_A_NODE:
+            return None
+        expander = self._add_controller("pcie-expander-bus")
+        append(append(expander, "target", busNr=start), "node", cell)
+        return int(integer(expander, "index"))
+
+    def _add_controller(self, model: str, index: int | None = None) -> Element:
+        if index is None:
+            # It must be above its parent's, and above any bus that an address only implies.
+            index = max((0, *self._controllers(), *(bus for bus, _ in self._taken()))) + 1
+        if index >= _BUSES:
+            raise DoesNotFit(f"The VM '{self._name}' has used all {_BUSES} PCI buses. Remove a controller.")
+        return self._editor.add(self._editor.section("devices"), "controller", type="pci", index=index, model=model)
+
+
+def append_address(device: Element, bus: int, slot: int, function: int = 0, multifunction: bool = False) -> None:
+    place = {"domain": "0x0000", "bus": f"{bus:#04x}", "slot": f"{slot:#04x}", "function": f"{function:#x}"}
+    append(device, "address", type="pci", **place, **({"multifunction": "on"} if multifunction else {}))

@@ -1,0 +1,83 @@
+"""The fixed part of a VM that vnpu creates: how it boots, and its ordinary devices."""
+
+from pathlib import Path
+
+from lxml import etree
+
+from vnpu.model import vm_files
+from vnpu.model.spec import VmSpec
+from vnpu.render.editor import Editor, append
+from vnpu.render.pci_bus import PciBus, append_address
+from vnpu.render.xml import Element
+
+
+def skeleton(spec: VmSpec, uuid: str, folder: Path) -> str:
+    """The spec's `arch`, `virt_type`, `iommu` and `agent` must have been settled."""
+    domain = etree.Element("domain", type=str(spec.virt_type))
+    append(domain, "name", spec.name)
+    append(domain, "uuid", uuid)
+    _boot(domain, spec, folder)
+    _processor(domain, spec)
+    append(domain, "clock", offset="utc")
+    devices = append(domain, "devices")
+    virtio = _disks(devices, spec, folder)
+    append(devices, "controller", type="usb", model="none")
+    virtio.append(append(devices, "controller", type="virtio-serial", index=0))
+    append(append(devices, "serial", type="pty"), "log", file=folder / vm_files.CONSOLE_LOG, append="off")
+    append(append(devices, "channel", type="unix"), "target", type="virtio", name="org.qemu.guest_agent.0")
+    virtio.append(append(devices, "rng", model="virtio"))
+    append(virtio[-1], "backend", "/dev/urandom", model="random")
+    virtio.append(append(devices, "memballoon", model="virtio"))
+    # Left without addresses, these would take the root ports that are meant to stay free.
+    for device in virtio:
+        append_address(device, *PciBus(Editor(domain)).place(None))
+    if spec.iommu:
+        append(append(devices, "iommu", model="intel"), "driver", intremap="on", caching_mode="on")
+    return etree.tostring(domain, encoding="unicode") + "\n"
+
+
+def _boot(domain: Element, spec: VmSpec, folder: Path) -> None:
+    system = append(domain, "os")
+    if spec.firmware == "efi" or (spec.arch == "aarch64" and not spec.kernel):
+        system.set("firmware", "efi")
+    append(system, "type", "hvm", arch=spec.arch, machine="q35" if spec.arch == "x86_64" else "virt")
+    if spec.kernel:
+        append(system, "kernel", folder / vm_files.KERNEL)
+        if spec.initrd:
+            append(system, "initrd", folder / vm_files.INITRD)
+        append(system, "cmdline", f"{spec.cmdline}{' intel_iommu=on' if spec.iommu else ''}".strip())
+
+
+def _processor(domain: Element, spec: VmSpec) -> None:
+    features = append(domain, "features")
+    if spec.arch == "x86_64" or not spec.kernel or spec.firmware == "efi":
+        append(features, "acpi")  # On ARM it takes UEFI.
+    if spec.arch == "x86_64":
+        append(features, "apic")
+    else:
+        append(features, "gic", version="host" if spec.virt_type == "kvm" else 3)  # Version 2 stops at 8 vCPUs.
+    if spec.iommu:
+        append(features, "ioapic", driver="qemu")  # Interrupt remapping needs it.
+    if spec.virt_type == "kvm":
+        append(domain, "cpu", mode="host-passthrough")
+    else:
+        # The oldest models that current numpy runs on: newer ones are slower to emulate.
+        model = "Nehalem" if spec.arch == "x86_64" else "cortex-a57"
+        append(append(domain, "cpu", mode="custom", check="none"), "model", model, fallback="allow")
+
+
+def _disks(devices: Element, spec: VmSpec, folder: Path) -> list[Element]:
+    def disk(name: str, disk_format: str, target: str) -> Element:
+        element = append(devices, "disk", type="file", device="disk")
+        append(element, "driver", name="qemu", type=disk_format)
+        # vnpu has set the owners. libvirt would also take over the user's image beneath the overlay.
+        append(append(element, "source", file=folder / name), "seclabel", model="dac", relabel="no")
+        append(element, "target", dev=target, bus="virtio")
+        return element
+
+    disks = [disk(vm_files.DISK, "qcow2", "vda")] if spec.image else []
+    if spec.agent:
+        disks.append(disk(vm_files.PAYLOAD, "raw", "vdb"))
+        append(disks[-1], "readonly")
+        append(disks[-1], "serial", vm_files.PAYLOAD_SERIAL)
+    return disks

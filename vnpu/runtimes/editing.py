@@ -1,0 +1,140 @@
+"""Changing a domain: its definition, and as much of it as can change while it runs."""
+
+from typing import Any
+
+import tenacity
+
+from vnpu.model.codec import from_plain
+from vnpu.model.domain import Facts, Fitting
+from vnpu.model.errors import VnpuError
+from vnpu.model.plan import Args
+from vnpu.render import devices, edit, facts, xml
+from vnpu.render.devices import Unit
+from vnpu.runtimes import domains
+
+UNPLUG_TIMEOUT = 60
+_NO_QUOTA = -1
+
+
+def fit(args: Args) -> None:
+    """Give a domain its fitting. With a skeleton, define the domain if it does not exist."""
+    uri, fitting, skeleton = args["uri"], from_plain(Fitting, args["fitting"]), args["skeleton"]
+    domain = (domains.find if skeleton else domains.require)(uri, args["uuid"])
+    if domain is None:
+        domains.define(uri, edit.fit(None, fitting, skeleton), validate=True)
+        return
+    with domains.explained(f"change '{domain.name()}'"):
+        before = _definition(domain)
+        after = edit.fit(before, fitting, skeleton)
+        if domain.hasManagedSaveImage() and facts.read(before).marked_devices != facts.read(after).marked_devices:
+            raise VnpuError(f"The VM '{domain.name()}' is saved with the devices that it has. Start it first.")
+        changes = edit.plugging(domain.XMLDesc(), fitting) if domain.isActive() else edit.Plugging({}, {})
+        for unit, device in changes.unplug.items():
+            _unplug(domain, unit, device)
+        if after != before:
+            domains.define(uri, after, validate=False)
+        if domain.isActive():
+            has_its_pins = _retune(domain, facts.read(before), facts.read(after), fitting)
+            # Marked before the device is there, so that a crash in between leaves none that is not known.
+            _mark(domain, edit.live_mark(after, domain.XMLDesc(), has_its_pins))
+            for device in changes.plug.values():
+                domain.attachDeviceFlags(device, domains.bindings().VIR_DOMAIN_AFFECT_LIVE)
+
+
+def unfit(args: Args) -> None:
+    if domains.find(args["uri"], args["uuid"]) is not None:
+        fit(args | {"fitting": {}})
+
+
+def retune(uri: str, uuid: str, fitting: Fitting) -> None:
+    """A change that is the user's own, and so is in no ledger. If the running domain refuses it, none is made."""
+    domain = domains.require(uri, uuid)
+    with domains.explained(f"change '{domain.name()}'"):
+        before = _definition(domain)
+        after = edit.retune(before, fitting)
+        domains.define(uri, after, validate=False)
+        try:
+            if domain.isActive():
+                _retune(domain, facts.read(before), facts.read(after), fitting)
+        except BaseException:
+            domains.define(uri, before, validate=False)
+            _retune(domain, facts.read(after), facts.read(before), Fitting())
+            raise
+
+
+def _definition(domain: Any) -> str:
+    """Without the first flag, runtime values would become permanent. Without the second, passwords would be lost."""
+    libvirt = domains.bindings()
+    return str(domain.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE | libvirt.VIR_DOMAIN_XML_SECURE))
+
+
+def _mark(domain: Any, mark: str | None) -> None:
+    libvirt = domains.bindings()
+    kind, flags = libvirt.VIR_DOMAIN_METADATA_ELEMENT, libvirt.VIR_DOMAIN_AFFECT_LIVE
+    domain.setMetadata(kind, mark, "vnpu", xml.VNPU.strip("{}"), flags)
+
+
+def _unplug(domain: Any, unit: Unit, device: str) -> None:
+    """libvirt only asks the guest, and returns whether or not it has let go."""
+    libvirt = domains.bindings()
+    refusals = []
+
+    def is_gone() -> bool:
+        return not domain.isActive() or not devices.elements_of(xml.parse(domain.XMLDesc(), "domain"), unit)
+
+    def ask() -> bool:
+        try:
+            if not is_gone():
+                domain.detachDeviceFlags(device, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+        except libvirt.libvirtError as error:
+            refusals.append(f" ({error})")  # A guest is busy for some seconds after a plug or an earlier request.
+        return is_gone()
+
+    patience = tenacity.Retrying(
+        retry=tenacity.retry_if_result(lambda gone: not gone),
+        stop=tenacity.stop_after_delay(UNPLUG_TIMEOUT),
+        wait=tenacity.wait_fixed(1),
+    )
+    try:
+        patience(ask)
+    except tenacity.RetryError:
+        raise VnpuError(
+            f"The guest of '{domain.name()}' has not let go of {unit.members[0]} in {UNPLUG_TIMEOUT} s"
+            f"{''.join(refusals[-1:])}, so it keeps the slice. Stop what uses it there, or shut the VM down, and "
+            "try again."
+        ) from None
+
+
+def _retune(domain: Any, before: Facts, after: Facts, fitting: Fitting) -> bool:
+    """Carry over what the fitting states or the edit changed. False if the domain runs with another shape."""
+    live, now = facts.read(domain.XMLDesc()), domains.bindings().VIR_DOMAIN_AFFECT_LIVE
+    has_its_shape = live.can_become(after)
+    if has_its_shape:
+        # Pins first, so that a new vCPU never runs anywhere else.
+        _repin(domain, live, before if fitting.placement is None else live, after, set(fitting.pins))
+        if (fitting.enabled or before.enabled != after.enabled) and len(live.enabled) != len(after.enabled):
+            domain.setVcpusFlags(len(after.enabled), now)
+    if (fitting.cpu_share or before.quota != after.quota) and live.quota != after.quota:
+        quota = dict(zip(("vcpu_quota", "vcpu_period"), after.quota or (_NO_QUOTA,), strict=False))
+        domain.setSchedulerParametersFlags(quota, now)
+    ballooned = fitting.current_memory or before.current_memory != after.current_memory
+    if ballooned and live.memory == after.memory and live.current_memory != after.current_memory:
+        domain.setMemoryFlags(after.current_memory >> 10, now)
+    return has_its_shape
+
+
+def _repin(domain: Any, live: Facts, before: Facts, after: Facts, stated: set[int]) -> None:
+    now = domains.bindings().VIR_DOMAIN_AFFECT_LIVE
+    online = domain.connect().getCPUMap()[1]
+
+    def mask(cpus: tuple[int, ...]) -> tuple[bool, ...]:
+        return tuple(cpu in cpus if cpus else is_online for cpu, is_online in enumerate(online))
+
+    for vcpu in range(after.max_vcpus):
+        if after.cpus_of(vcpu) != (live if vcpu in stated else before).cpus_of(vcpu):
+            domain.pinVcpuFlags(vcpu, mask(after.cpus_of(vcpu)), now)
+    if (after.emulator or after.cpuset) != (before.emulator or before.cpuset):
+        domain.pinEmulator(mask(after.emulator or after.cpuset), now)
+    for thread in after.iothreads.keys() & live.iothreads.keys():
+        if (after.iothreads[thread] or after.cpuset) != (before.iothreads.get(thread) or before.cpuset):
+            domain.pinIOThread(thread, mask(after.iothreads[thread] or after.cpuset), now)
