@@ -15,6 +15,7 @@ from typing import Any
 
 import onnx
 
+from benchmarks import placement
 from vnpu.device.gate import cpu_seconds
 from vnpu.host import daemons
 from vnpu.host.machine import find_layout
@@ -140,7 +141,7 @@ def busy_together(shares: list[int]) -> None:
 
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    parts = sys.argv[1:] or ["host", "shares", "guest"]
+    parts = sys.argv[1:] or ["host", "shares", "guest", "placement"]
     if "host" in parts:
         from_host(100)
     if "shares" in parts:
@@ -149,3 +150,5 @@ if __name__ == "__main__":
     if "guest" in parts:
         from_guest(iommu=True)
         from_guest(iommu=False)
+    if "placement" in parts:
+        placement.main()

@@ -36,6 +36,7 @@ def host(shared_host):
 @contextlib.contextmanager
 def defined(text):
     domain = domains.connection(default_uri()).defineXML(text)
+    domain.connect().defineXML(domain.XMLDesc(SECRETS))  # libvirt sorts the controllers that it added.
     try:
         yield domain
     finally:
@@ -138,7 +139,7 @@ def test_a_live_attach_without_a_free_port_leaves_nothing(host):
 
 def test_a_guest_that_does_not_let_go_keeps_its_slice(host, monkeypatch):
     monkeypatch.setattr(editing, "UNPLUG_TIMEOUT", 1)
-    with defined(foreign(VM, machine="pc", memory=64)) as domain:
+    with defined(foreign(VM, body="<features><acpi/></features>", machine="pc", memory=64)) as domain:
         domain.create()
         host.run("attach-slice", VM, "a")
         manager = Manager(host.layout, default_uri())

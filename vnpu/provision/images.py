@@ -99,7 +99,8 @@ def _bootstrap(tree: Path, packages: str, *hooks: str) -> None:
         log = tree.parent.with_name("mmdebstrap.log")
         log.write_text(built.stdout + built.stderr)
         raise NotReady(
-            f"mmdebstrap failed; see {log}. It needs a Debian mirror and, without root, a range in /etc/subuid."
+            f"mmdebstrap failed; see {log}. It needs a Debian mirror and, without root, a range in /etc/subuid. "
+            + " ".join(line[:200] for line in built.stderr.splitlines() if line.startswith("E: "))
         )
     tree.mkdir()
     tools.run(

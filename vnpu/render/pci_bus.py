@@ -31,7 +31,7 @@ class PciBus:
         if not self._is_supported:
             raise BadInput(f"The machine type of '{self._name}' has no PCI bus that vnpu knows. Use q35, pc or virt.")
         if not self.is_express:
-            return 0, self._free_slot()
+            return self._free_slot()
         # Each gets a root port to itself. Behind a bridge, devices would share the guest's IOMMU group.
         free = self._free_ports()
         near = [port for port in free if self._cell_of(port) == cell]
@@ -68,13 +68,15 @@ class PciBus:
         addresses = self._root.findall("devices/*/address[@type='pci']")
         return {(integer(address, "bus", 0), integer(address, "slot", 0)) for address in addresses}
 
-    def _free_slot(self) -> int:
-        # From the top, since libvirt numbers the devices that have no address from the bottom.
+    def _free_slot(self) -> tuple[int, int]:
         taken = self._taken()
-        for slot in range(_LAST_SLOT, _FIRST_FREE_SLOT - 1, -1):
-            if (0, slot) not in taken:
-                return slot
-        raise DoesNotFit(f"Every slot on the root PCI bus of '{self._name}' is taken. Move a device to a bridge.")
+        models = {index: one.get("model") for index, one in sorted(self._controllers().items())}
+        bridges = [index for kind in ("pci-bridge", "pci-expander-bus") for index in models if models[index] == kind]
+        # From the top, since libvirt numbers the devices that have no address from the bottom.
+        for place in itertools.product((0, *bridges), range(_LAST_SLOT, _FIRST_FREE_SLOT - 1, -1)):
+            if place not in taken:
+                return place
+        raise DoesNotFit(f"Every PCI slot of '{self._name}' is taken. Add a pci-bridge controller with `virsh edit`.")
 
     def _free_ports(self) -> list[int]:
         busy = {bus for bus, _ in self._taken()}

@@ -2,7 +2,7 @@
 # mmdebstrap's last hook: makes the installed tree in $1 bootable, and trims it.
 set -eu
 root=$1
-PATH=$PATH:/usr/sbin:/sbin  # An ordinary user's has neither.
+cd "$root"  # Without root, the folder that vnpu was started in may be closed to this process.
 
 cat > "$root/etc/inittab" <<'END'
 ::once:/etc/init.sh
