@@ -69,6 +69,12 @@ find_python() {
 
 # Argument: pip's extras, such as "[dev]".
 make_venv() {
+    install_venv "$@"
+    # As pip does for a wheel. Where Python may not write bytecode, each command would compile it all again.
+    python -m compileall -q "$root/vnpu"
+}
+
+install_venv() {
     local python stamp=$venv/installed${1:-}
     ! cmp -s "$root/pyproject.toml" "$stamp" || return 0
     say "Installing vnpu into $venv"

@@ -7,7 +7,7 @@ from pathlib import Path
 import tenacity
 
 from vnpu.host import tools, vnpu_devices
-from vnpu.manager import Manager
+from vnpu.manager import Manager, lifecycle
 from vnpu.model import vm_files
 from vnpu.model.codec import from_plain
 from vnpu.model.errors import NotReady
@@ -34,7 +34,7 @@ def set_up(manager: Manager, order: Document) -> None:
     }
     for container in spec.containers:
         if just_booted and container.name not in started:
-            manager.start_container(container.name)
+            lifecycle.start_container(manager, container.name)
 
 
 @tenacity.retry(stop=tenacity.stop_after_delay(_PLUG_TIMEOUT), wait=tenacity.wait_fixed(0.5), reraise=True)

@@ -1,5 +1,7 @@
 """The `vnpu` command."""
 
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -92,6 +94,9 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def main(*arguments: str) -> None:
+    # Most of a command's life is imports, and collecting during them and at exit finds nothing.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:  # Under nohup, SIGHUP stays ignored.
             signal.signal(number, signal.default_int_handler)

@@ -56,11 +56,11 @@ def domxml(target: Target, spec: Path, base: Path | None, explain: bool, diff: b
     \b
     vnpu domxml infer.yaml --base win10.xml --explain
     """
-    from vnpu.manager import placement
+    from vnpu.manager import preview
     from vnpu.render import xml
 
     text = text_file.read(base, xml.MAX_BYTES) if base else None
-    plan = placement.domain_xml(target.manager(dry_run=True), load_spec(spec), text, explain)
+    plan = preview.domain_xml(target.manager(dry_run=True), load_spec(spec), text, explain)
     for warning in plan.warnings:
         logging.warning("%s", warning)
     for line in plan.explanation:

@@ -10,7 +10,7 @@ from vnpu.host import nova_properties, yaml_tree
 from vnpu.host import spec_values as read
 from vnpu.host.spec_values import Keys
 from vnpu.host.yaml_tree import Value
-from vnpu.model.spec import CardSpec, ContainerSpec, Image, SliceSpec, Spec, VmSpec, Volume
+from vnpu.model.spec import NEW_ONLY, CardSpec, ContainerSpec, Image, SliceSpec, Spec, VmSpec, Volume
 
 _MOST_VCPUS = 4096
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -116,7 +116,7 @@ def _container(value: Value) -> ContainerSpec:
 
 
 def _vm(value: Value) -> VmSpec:
-    new_only: Keys = {
+    keys: Keys = {
         "image": read.path,
         "kernel": read.path,
         "initrd": read.path,
@@ -130,8 +130,6 @@ def _vm(value: Value) -> VmSpec:
         "start": read.boolean,
         "files": read.list_of(_file),
         "containers": read.list_of(_container),
-    }
-    keys: Keys = {
         "name": lambda name: name,
         "description": _description,
         "existing": read.boolean,
@@ -146,11 +144,11 @@ def _vm(value: Value) -> VmSpec:
         "spare_ports": read.number(0, 16),
         "slices": read.list_of(_named_slice),
     }
-    fields = value.fields(keys | new_only, "name")
+    fields = value.fields(keys, "name")
     properties = fields.pop("properties", {})
     if "cpu_policy" in fields and properties.get("cpu_policy", fields["cpu_policy"]) != fields["cpu_policy"]:
         raise value.error("`cpu_policy` and hw:cpu_policy disagree. Keep one.")
-    if fields.get("existing") and (given := [key for key in new_only if key in fields]):
+    if fields.get("existing") and (given := [key for key in NEW_ONLY if key in fields]):
         raise value.error(f"An existing domain keeps its own boot and disks. Remove {', '.join(given)}.")
     # A domain that exists has whatever name libvirt allowed it.
     fields["name"] = fields["name"].text() if fields.get("existing") else read.name(fields["name"])

@@ -9,7 +9,7 @@ Before 3 a plan rolls back, and after it rolls forward. `_finish` does both, fro
 """
 
 import logging
-import secrets
+import os
 from collections.abc import Callable, Mapping
 
 from vnpu.ledger import plan_locks
@@ -28,7 +28,7 @@ class Journal:
 
     def carry_out(self, make_plan: Callable[[], Plan]) -> Plan:
         """Plan under the global lock and act outside it. A failure is raised after the rollback."""
-        number = secrets.randbits(48)
+        number = int.from_bytes(os.urandom(6))
         with plan_locks.hold(self._ledger.path.parent, number, wait=True):
             try:
                 plan = self._claim(make_plan, number)

@@ -19,11 +19,11 @@ from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Busy, Plan, Resource, State
-from vnpu.model.records import Card, Container, Record, Slice, Vm, describe, key_of
+from vnpu.model.records import Card, Record, Slice, Vm, describe, key_of
 from vnpu.model.settings import Settings
 from vnpu.model.spec import CardSpec, Spec
 from vnpu.model.topology import Topology
-from vnpu.runtimes import domains, podman
+from vnpu.runtimes import domains
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
@@ -146,9 +146,6 @@ class Manager:
             if key_of("vm", vm.name) in keys and not self.dry_run:
                 domains.connection(vm.uri)  # Refuse now, rather than quarantine it in a moment.
         return self.change(lambda host: planner.plan_delete(host, DRIVERS, keys, missing_ok))
-
-    def start_container(self, name: str) -> None:
-        podman.start(self.record(Container, name).podman_name)
 
     def change(self, decide: Callable[[Host], Plan], ask_libvirt: bool | None = False) -> Plan:
         def make_plan(host: Host) -> Plan:

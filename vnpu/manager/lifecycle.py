@@ -8,7 +8,7 @@ from vnpu.manager.core import Manager
 from vnpu.model.domain import Domain
 from vnpu.model.errors import BadInput, NotFound, VnpuError
 from vnpu.model.records import Container, Slice, Vm, describe, key_of
-from vnpu.runtimes import domains
+from vnpu.runtimes import domains, podman
 from vnpu.runtimes.guest import Guest
 from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET
 
@@ -36,6 +36,10 @@ def destroy_vm(manager: Manager, name: str) -> None:
     domain = _changeable(manager, name, must_run=True)
     if not manager.dry_run:
         domains.stop({"uri": manager.uri, "uuid": domain.uuid})
+
+
+def start_container(manager: Manager, name: str) -> None:
+    podman.start(manager.record(Container, name).podman_name)
 
 
 def guest_of(manager: Manager, name: str) -> Guest:

@@ -1,4 +1,4 @@
-"""Where VMs run: printing their XML, changing their pins and sizes, and auditing them."""
+"""Where VMs run: changing their pins and sizes, and auditing them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,54 +7,16 @@ from vnpu import planner
 from vnpu.drivers import DRIVERS
 from vnpu.manager import reports
 from vnpu.manager.core import Manager
-from vnpu.model.domain import Domain, Fitting
-from vnpu.model.errors import BadInput, VnpuError
+from vnpu.manager.preview import from_file
+from vnpu.model.domain import Fitting
+from vnpu.model.errors import VnpuError
 from vnpu.model.host import Host
-from vnpu.model.plan import Plan, State
+from vnpu.model.plan import Plan
 from vnpu.model.records import Vm, key_of
-from vnpu.model.spec import Spec, VmSpec
 from vnpu.planner import audit, vm_changes
 from vnpu.planner.audit import Finding
 from vnpu.planner.draft import Draft
-from vnpu.render import facts
-
-_NOT_FOR_A_BASE = (
-    "image",
-    "kernel",
-    "initrd",
-    "cmdline",
-    "firmware",
-    "files",
-    "containers",
-    "iothreads",
-    "arch",
-    "virt_type",
-)
-
-
-def domain_xml(manager: Manager, spec: Spec, base: str | None, explain: bool) -> Plan:
-    """A plan whose last preview is the spec's one VM: new, or as an edit of `base`. It is never carried out."""
-    if len(spec.vms) != 1:
-        raise BadInput(f"The spec has {len(spec.vms)} VMs, and domxml prints one. Put it in a spec of its own.")
-    vm, notes = spec.vms[0], []
-    host = manager.observe(ask_libvirt=True if vm.existing and base is None else None)
-    resources = {key: replace(one, plan=None, state=State.READY) for key, one in host.resources.items()}
-    domains = [one for one in host.hypervisor.domains if one.name != vm.name or (vm.existing and base is None)]
-    if base is not None:
-        domain = _from_file(base, vm.name)
-        domains = [domain, *(one for one in domains if one.name != domain.facts[0].name)]
-        resources.pop(key_of("vm", vm.name), None)
-        blank = VmSpec(vm.name)
-        unused = {key: getattr(blank, key) for key in _NOT_FOR_A_BASE if getattr(vm, key) != getattr(blank, key)}
-        vm = replace(vm, existing=True, **unused)
-        notes = [f"The base keeps its own boot and disks, so these keys have no effect: {', '.join(unused)}."] * bool(
-            unused
-        )
-    hypervisor = replace(host.hypervisor, domains=tuple(domains), is_preview=True)
-    host = replace(host, resources=resources, hypervisor=hypervisor)
-    plan = planner.plan_apply(host, DRIVERS, replace(spec, vms=(vm,)), explain=explain)
-    previews = tuple(preview for preview in plan.previews if preview.name == vm.name)
-    return replace(plan, previews=previews, warnings=(*notes, *plan.warnings))
+from vnpu.runtimes import editing
 
 
 def change(manager: Manager, name: str, decide: Callable[[Draft], Fitting | None], explain: bool = False) -> Plan:
@@ -70,8 +32,6 @@ def change(manager: Manager, name: str, decide: Callable[[Draft], Fitting | None
 
     plan = manager.change(make_plan, ask_libvirt=True)
     for uuid, fitting in {} if manager.dry_run else direct.items():
-        from vnpu.runtimes import editing
-
         editing.retune(manager.uri, uuid, fitting)
     return plan
 
@@ -100,7 +60,7 @@ def check(manager: Manager, name: str) -> list[Finding]:
 
 
 def check_file(manager: Manager, text: str) -> list[Finding]:
-    host, domain = manager.observe(ask_libvirt=None), _from_file(text)
+    host, domain = manager.observe(ask_libvirt=None), from_file(text)
     return audit.of_domain(
         Draft(host, DRIVERS), replace(domain, uuid=(host.hypervisor.domain(domain.name) or domain).uuid)
     )
@@ -114,8 +74,3 @@ def mend(manager: Manager, name: str, explain: bool) -> Plan:
         resource = manager.ledger.resources()[key_of("vm", vm.name)]
         manager.journal.do(resource.key, next(step for step in resource.steps if "fitting" in step.args))
     return plan
-
-
-def _from_file(text: str, name: str | None = None) -> Domain:
-    found = facts.read(text)
-    return Domain(name or found.name, "file", "shut off", text, facts=(found,))

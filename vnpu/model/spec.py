@@ -77,6 +77,13 @@ class Tuning:
     affinity: str | None = None
 
 
+# The fields of a VmSpec that say how a new domain is built, and so cannot apply to one that exists.
+NEW_ONLY = (
+    *("image", "kernel", "initrd", "cmdline", "firmware", "arch", "virt_type"),
+    *("iothreads", "iommu", "agent", "start", "files", "containers"),
+)
+
+
 @dataclass(frozen=True)
 class VmSpec:
     """In a domain that exists, None leaves a setting as it is. In a new one it is the default."""

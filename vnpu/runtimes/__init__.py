@@ -1,27 +1,27 @@
 """libvirt and podman: define, start, stop."""
 
-from vnpu.model.plan import Action, Args
-from vnpu.runtimes import domains, guest, podman, vm_folder
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from vnpu.model.plan import Action
 
 
-def _fit(args: Args) -> None:
-    from vnpu.runtimes import editing  # It needs lxml, which a guest lacks.
+def _action(summary: str, *functions: str) -> Action:
+    """Each function is imported when it is called: most commands call none, and a guest lacks lxml."""
 
-    editing.fit(args)
+    def deferred(module: str, name: str) -> Callable[..., Any]:
+        return lambda *arguments: getattr(importlib.import_module(f"{__name__}.{module}"), name)(*arguments)
 
-
-def _unfit(args: Args, _: None) -> None:
-    from vnpu.runtimes import editing
-
-    editing.unfit(args)
+    return Action(summary, *(deferred(*function.split(".")) for function in functions))
 
 
 ACTIONS = {
-    "vm.disk": Action("making its disk", vm_folder.make, vm_folder.remove, vm_folder.check_absent),
-    "vm.payload": Action("packing what it carries", vm_folder.pack_payload),
-    "vm.define": Action("defining its domain", _fit, domains.undefine),
-    "vm.edit": Action("editing its domain", _fit, _unfit),
-    "vm.start": Action("starting", domains.start, domains.stop),
-    "vm.guest": Action("waiting for its guest, then setting it up", guest.set_up),
-    "container.run": Action("starting", podman.run, podman.remove, podman.check_absent),
+    "vm.disk": _action("making its disk", "vm_folder.make", "vm_folder.remove", "vm_folder.check_absent"),
+    "vm.payload": _action("packing what it carries", "vm_folder.pack_payload"),
+    "vm.define": _action("defining its domain", "editing.fit", "domains.undefine"),
+    "vm.edit": _action("editing its domain", "editing.fit", "editing.unfit"),
+    "vm.start": _action("starting", "domains.start", "domains.stop"),
+    "vm.guest": _action("waiting for its guest, then setting it up", "guest.set_up"),
+    "container.run": _action("starting", "podman.run", "podman.remove", "podman.check_absent"),
 }

@@ -41,7 +41,7 @@ def fit(args: Args) -> None:
                 domain.attachDeviceFlags(device, domains.bindings().VIR_DOMAIN_AFFECT_LIVE)
 
 
-def unfit(args: Args) -> None:
+def unfit(args: Args, _: None) -> None:
     if domains.find(args["uri"], args["uuid"]) is not None:
         fit(args | {"fitting": {}})
 

@@ -1,0 +1,43 @@
+"""A VM's XML, worked out without changing anything."""
+
+from dataclasses import replace
+
+from vnpu import planner
+from vnpu.drivers import DRIVERS
+from vnpu.manager.core import Manager
+from vnpu.model.domain import Domain
+from vnpu.model.errors import BadInput
+from vnpu.model.plan import Plan, State
+from vnpu.model.records import key_of
+from vnpu.model.spec import NEW_ONLY, Spec, VmSpec
+from vnpu.render import facts
+
+
+def domain_xml(manager: Manager, spec: Spec, base: str | None, explain: bool) -> Plan:
+    """A plan whose one preview is the spec's one VM: new, or as an edit of `base`. It is never carried out."""
+    if len(spec.vms) != 1:
+        raise BadInput(f"The spec has {len(spec.vms)} VMs, and domxml prints one. Put it in a spec of its own.")
+    vm, notes = spec.vms[0], []
+    edits_libvirts = vm.existing and base is None
+    host = manager.observe(ask_libvirt=True if edits_libvirts else None)
+    resources = {key: replace(one, plan=None, state=State.READY) for key, one in host.resources.items()}
+    domains = [one for one in host.hypervisor.domains if one.name != vm.name or edits_libvirts]
+    if base is not None:
+        domain = from_file(base, vm.name)
+        domains = [domain, *(one for one in domains if one.name != domain.facts[0].name)]
+        resources.pop(key_of("vm", vm.name), None)
+        blank = VmSpec(vm.name)
+        unused = {key: getattr(blank, key) for key in NEW_ONLY if getattr(vm, key) != getattr(blank, key)}
+        vm = replace(vm, existing=True, **unused)
+        if unused:
+            notes.append(f"The base keeps its own boot and disks, so these keys have no effect: {', '.join(unused)}.")
+    hypervisor = replace(host.hypervisor, domains=tuple(domains), is_preview=True)
+    host = replace(host, resources=resources, hypervisor=hypervisor)
+    plan = planner.plan_apply(host, DRIVERS, replace(spec, vms=(vm,)), explain=explain)
+    previews = tuple(preview for preview in plan.previews if preview.name == vm.name)
+    return replace(plan, previews=previews, warnings=(*notes, *plan.warnings))
+
+
+def from_file(text: str, name: str | None = None) -> Domain:
+    found = facts.read(text)
+    return Domain(name or found.name, "file", "shut off", text, facts=(found,))
