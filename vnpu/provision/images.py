@@ -23,7 +23,7 @@ _GUEST_PACKAGES = "busybox,crun,iptables,kmod,mount,netavark,podman,qemu-guest-a
 _LEFT_OUT = ("/usr/share/doc/*", "/usr/share/man/*", "/usr/share/locale/*")
 _AS_ROOT = ("--unshare-user", "--uid", "0", "--gid", "0", "--dev-bind", "/", "/", "--die-with-parent")
 # These trade hardening for a quick and steady boot without KVM. They suit a test guest only.
-_KERNEL_OPTIONS = (
+KERNEL_OPTIONS = (
     "root=/dev/vda rootfstype=ext4 quiet loglevel=3 mitigations=off nokaslr cryptomgr.notests init_on_alloc=0 "
     "numa_balancing=disable tsc=reliable no_timer_check"
 )
@@ -51,7 +51,7 @@ def ensure(cache: Path, tell: Callable[[str], None]) -> Images:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.exists():
                 _build(folder, architecture, tell)
-    cmdline = f"console={console} {_KERNEL_OPTIONS}"
+    cmdline = f"console={console} {KERNEL_OPTIONS}"
     return Images(folder / "guest.qcow2", folder / "kernel", folder / "initrd", cmdline, folder / "container")
 
 
@@ -61,32 +61,37 @@ def _build(folder: Path, architecture: str, tell: Callable[[str], None]) -> None
     try:
         work.mkdir()
         tell("Building the container root (1 of 2, once only; about half a minute)")
-        _bootstrap(work / "container", _CONTAINER_PACKAGES)
+        bootstrap(work / "container", _CONTAINER_PACKAGES)
         tell("Building the guest image (2 of 2, once only; about a minute)")
         tree = work / "guest"
-        _bootstrap(
+        bootstrap(
             tree,
             f"{_CONTAINER_PACKAGES},{_GUEST_PACKAGES},linux-image-{architecture}",
             f"--customize-hook=upload {shlex.quote(str(_SCRIPTS / 'init.sh'))} /etc/init.sh",
             f"--customize-hook={(_SCRIPTS / 'finish.sh').read_text()}",
         )
-        for name in ("kernel", "initrd"):
-            (tree / "boot" / name).rename(work / name)
-        # Without root, a user namespace makes the user's files go onto the disk as root's.
-        command = [] if machine.is_root() else ["bwrap", *_AS_ROOT]
-        command += [tools.require("mkfs.ext4"), "-q", "-d", str(tree), str(work / "guest.raw"), "8G"]
-        tools.run(*command)
-        tools.run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", work / "guest.raw", work / "guest.qcow2")
-        (work / "guest.raw").unlink()
-        shutil.rmtree(tree)
-        (work / "guest.qcow2").chmod(0o644)
+        make_disk(tree, work)
         work.chmod(0o755)
         work.rename(folder)
     finally:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _bootstrap(tree: Path, packages: str, *hooks: str) -> None:
+def make_disk(tree: Path, folder: Path) -> None:
+    """Turn a tree into guest.qcow2, with its kernel and initrd beside it."""
+    for name in ("kernel", "initrd"):
+        (tree / "boot" / name).rename(folder / name)
+    # Without root, a user namespace makes the user's files go onto the disk as root's.
+    command = [] if machine.is_root() else ["bwrap", *_AS_ROOT]
+    command += [tools.require("mkfs.ext4"), "-q", "-d", str(tree), str(folder / "guest.raw"), "8G"]
+    tools.run(*command)
+    tools.run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", folder / "guest.raw", folder / "guest.qcow2")
+    (folder / "guest.raw").unlink()
+    shutil.rmtree(tree)
+    (folder / "guest.qcow2").chmod(0o644)
+
+
+def bootstrap(tree: Path, packages: str, *hooks: str) -> None:
     archive = tree.with_suffix(".tar")
     options = [
         "--variant=essential",
@@ -94,7 +99,7 @@ def _bootstrap(tree: Path, packages: str, *hooks: str) -> None:
         f"--mode={'root' if machine.is_root() else 'unshare'}",
     ]
     options += [f"--dpkgopt=path-exclude={pattern}" for pattern in _LEFT_OUT]
-    built = tools.run("mmdebstrap", *options, *hooks, _SUITE, archive, *_mirror(), check=False)
+    built = tools.run("mmdebstrap", *options, *hooks, _SUITE, archive, *mirror(), check=False)
     if built.returncode != 0:
         log = tree.parent.with_name("mmdebstrap.log")
         log.write_text(built.stdout + built.stderr)
@@ -116,7 +121,7 @@ def _bootstrap(tree: Path, packages: str, *hooks: str) -> None:
     archive.unlink()
 
 
-def _mirror() -> list[str]:
+def mirror() -> list[str]:
     """This machine's own Debian mirror, if it has one. Otherwise mmdebstrap chooses."""
     if tools.find("apt-get") is None:
         return []
