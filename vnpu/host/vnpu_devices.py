@@ -34,16 +34,28 @@ def find(sysfs: Path) -> list[VnpuDevice]:
 
 
 def enable_all(sysfs: Path) -> None:
-    """The firmware does this for the devices that are there at boot. Until then, a window reads as all ones."""
-    for folder in (sysfs / "bus/pci/devices").glob("*"):
+    """Do for a hot-plugged device what the firmware does for those that are there at boot."""
+    for folder in sorted((sysfs / "bus/pci/devices").glob("*")):
         with contextlib.suppress(OSError):
+            if _is_ivshmem(folder) and not (folder / "resource2").exists():
+                _widen_port(sysfs, folder.resolve())
             if _could_be_one(folder) and not (folder / "config").read_bytes()[_COMMAND] & _MEMORY_ENABLED:
                 (folder / "enable").write_text("1")
 
 
+def _widen_port(sysfs: Path, device: Path) -> None:
+    """An empty root port has a 2 MiB window, and the kernel sizes a window only when it first finds the port."""
+    if (device.parent / "remove").exists() and list(device.parent.glob("????:??:??.?")) == [device]:
+        (device.parent / "remove").write_text("1")
+        (sysfs / "bus/pci/rescan").write_text("1")
+
+
+def _is_ivshmem(folder: Path) -> bool:
+    return ((folder / "vendor").read_text().strip(), (folder / "device").read_text().strip()) == _IVSHMEM
+
+
 def _could_be_one(folder: Path) -> bool:
-    ids = (folder / "vendor").read_text().strip(), (folder / "device").read_text().strip()
-    return ids == _IVSHMEM and (folder / "resource2").stat().st_size >= WINDOW_SIZE
+    return _is_ivshmem(folder) and (folder / "resource2").stat().st_size >= WINDOW_SIZE
 
 
 def read_identity(folder: Path) -> Identity | None:

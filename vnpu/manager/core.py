@@ -1,6 +1,5 @@
 """The manager itself: what every front end calls."""
 
-import contextlib
 import functools
 import logging
 import os
@@ -15,7 +14,7 @@ from vnpu.host import machine, sysfs
 from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
 from vnpu.model.driver import Reading
-from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
+from vnpu.model.errors import BadInput, NotFound, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Busy, Plan, Resource, State
@@ -88,11 +87,9 @@ class Manager:
 
     def observe(self, ask_libvirt: bool | None) -> Host:
         """With None, libvirt is asked only if it happens to be running."""
+        if ask_libvirt is None:
+            ask_libvirt = self._libvirt_applies and (domains.is_remote(self.uri) or domains.is_running(self.uri))
         hypervisor = domains.observe(self.uri) if ask_libvirt else domains.assumed_hypervisor(self.uri)
-        if ask_libvirt is None and self._libvirt_applies:
-            os.environ["LIBVIRT_AUTOSTART"] = "0"  # Else a user's session daemon would be started.
-            with contextlib.suppress(*(() if domains.is_remote(self.uri) else (NotReady,))):
-                hypervisor = domains.observe(self.uri)
         return Host(self.layout, self.topology, self.found_cards, self.ledger.resources(), hypervisor, self._settings())
 
     def recover(self) -> None:

@@ -12,6 +12,7 @@ class Facts:
 
     name: str
     arch: str | None
+    is_emulated: bool
     max_vcpus: int
     enabled: tuple[int, ...]
     memory: int
@@ -53,6 +54,8 @@ class Facts:
 
     def can_become(self, other: "Facts") -> bool:
         """Whether a running domain can take another's pins and vCPU count. Its memory stays where it is."""
+        if self.is_emulated and len(other.enabled) < len(self.enabled):
+            return False  # Without KVM, QEMU unplugs a vCPU and never tells libvirt, which then fails.
         shapes = [(one.max_vcpus, one.threads or 1, [c.vcpus for c in one.cells]) for one in (self, other)]
         return shapes[0] == shapes[1] and (not self.nodeset or not other.nodeset or self.nodeset == other.nodeset)
 

@@ -33,6 +33,7 @@ def of(root: Element) -> Facts:
     return Facts(
         name=root.findtext("name") or "",
         arch=None if machine is None else machine.get("arch"),
+        is_emulated=root.get("type") == "qemu",
         max_vcpus=count,
         enabled=tuple(sorted(listed) or range(integer(vcpu, "current", count))),
         memory=memory,

@@ -16,6 +16,7 @@ from vnpu.model.host import Hypervisor
 from vnpu.model.plan import Args
 from vnpu.model.topology import Topology
 
+_AUTOSTART = "LIBVIRT_AUTOSTART"
 # virsh's words for virDomainState.
 _STATES = ("no state", "running", "idle", "paused", "in shutdown", "shut off", "crashed", "pmsuspended")
 
@@ -47,6 +48,18 @@ def explained(failed_to: str) -> Iterator[None]:
         yield
     except bindings().libvirtError as error:
         raise VnpuError(f"libvirt could not {failed_to}: {' '.join(str(error).split())}") from error
+
+
+def is_running(uri: str) -> bool:
+    """Connects, without starting a user's session daemon as that otherwise does."""
+    before = os.environ.get(_AUTOSTART)
+    os.environ[_AUTOSTART] = "0"
+    try:
+        return connection(uri) is not None
+    except NotReady:
+        return False
+    finally:
+        os.environ.pop(_AUTOSTART) if before is None else os.environ.update({_AUTOSTART: before})
 
 
 def is_remote(uri: str) -> bool:
