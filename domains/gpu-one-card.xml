@@ -89,14 +89,14 @@
     <memballoon model="virtio">
       <address type="pci" domain="0x0000" bus="0x04" slot="0x00" function="0x0"/>
     </memballoon>
-    <hostdev mode="subsystem" type="pci" managed="yes">
+    <hostdev mode="subsystem" type="pci" managed="no">
       <driver name="vfio"/>
       <source>
         <address domain="0x0000" bus="0x83" slot="0x00" function="0x0"/>
       </source>
       <address type="pci" domain="0x0000" bus="0x05" slot="0x00" function="0x0" multifunction="on"/>
     </hostdev>
-    <hostdev mode="subsystem" type="pci" managed="yes">
+    <hostdev mode="subsystem" type="pci" managed="no">
       <driver name="vfio"/>
       <source>
         <address domain="0x0000" bus="0x83" slot="0x00" function="0x1"/>

@@ -9,6 +9,7 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from tests.support.machine import sandboxed_host  # noqa: E402
+from tests.support.rig import Rig  # noqa: E402
 
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -28,3 +29,11 @@ def host():
 def shared_host():
     with sandboxed_host() as one:
         yield one
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    """A host with a fake kernel, to which a test adds cards."""
+    made = Rig(tmp_path, monkeypatch)
+    yield made
+    made.clean_up()

@@ -23,7 +23,7 @@ from vnpu import planner
 from vnpu.drivers import DRIVERS
 from vnpu.model.domain import Fitting
 from vnpu.model.errors import BadInput, DoesNotFit, VnpuError
-from vnpu.planner import audit, vm_changes
+from vnpu.planner import audit, tidy, vm_changes
 from vnpu.planner.draft import Draft
 from vnpu.render import edit, facts, xml
 
@@ -43,7 +43,8 @@ def change(host, function, *arguments):
     if (direct := function(draft, name, *arguments)) is not None:
         vm_changes.preview_direct(draft, name, direct)
     host = carried_out(planner.finish(draft), host)
-    host = carried_out(planner.plan_tidy(host, DRIVERS), host)
+    while tidy.leftovers(host.resources):
+        host = carried_out(tidy.plan_tidy(host, DRIVERS), host)
     return host, host.hypervisor.domain(name).xml
 
 

@@ -1,5 +1,6 @@
 """Hosts that exist only as snapshots, for the pure planner."""
 
+import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +33,7 @@ SCHEMA = etree.RelaxNG(file="/usr/share/libvirt/schemas/domain.rng")
 
 
 def host_of(topology, **settings):
-    cards = tuple(DRIVERS["pci"].discover(LAYOUT, topology))
+    cards = tuple(DRIVERS["hardware"].discover(replace(LAYOUT, sysfs=Path(os.devnull)), topology))
     return Host(LAYOUT, topology, cards, {}, Hypervisor("qemu:///system", True, (107, 107)), Settings(**settings))
 
 

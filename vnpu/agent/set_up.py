@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import tenacity
@@ -11,7 +12,7 @@ from vnpu.manager import Manager, lifecycle
 from vnpu.model import vm_files
 from vnpu.model.codec import from_plain
 from vnpu.model.errors import NotReady
-from vnpu.model.spec import Spec, Volume
+from vnpu.model.spec import ContainerSpec, Spec, Volume
 from vnpu.wire.documents import Document
 
 _PLUG_TIMEOUT = 30
@@ -22,11 +23,11 @@ def set_up(manager: Manager, order: Document) -> None:
     if order.get("version") != vm_files.GUEST_PROTOCOL:
         raise NotReady(f"The host sent an order of version {order.get('version')}. Install its guest package.")
     _await_cards(manager.layout.sysfs, set(order["cards"]))
-    manager.revive(strict=True)
+    manager.upkeep.revive(strict=True)
     just_booted = _mount_cargo()
     for copy in order["copies"]:
         _copy(from_plain(Volume, copy))
-    spec = from_plain(Spec, order["spec"])
+    spec = _with_real_cards(manager, from_plain(Spec, order["spec"]), order.get("ports", {}))
     started = {
         resource.record.name
         for _, resource in manager.apply(spec, prune=True).changes
@@ -43,6 +44,21 @@ def _await_cards(sysfs: Path, names: set[str]) -> None:
     vnpu_devices.enable_all(sysfs)
     if missing := names - {device.identity.name for device in vnpu_devices.find(sysfs)}:
         raise NotReady(f"The guest does not see the vNPU '{min(missing)}'. Check `lspci` and the kernel's log.")
+
+
+def _with_real_cards(manager: Manager, spec: Spec, ports: dict[str, str]) -> Spec:
+    """A vNPU knows its slice's name. A real card does not, and is found behind its root port."""
+
+    def on_its_card(container: ContainerSpec) -> ContainerSpec:
+        wanted = container.slice
+        if wanted is None or wanted.card not in ports:
+            return container
+        found = [one.address for one in manager.topology.functions.values() if one.path[-1:] == (ports[wanted.card],)]
+        if not found:
+            raise NotReady(f"The guest does not see the card '{wanted.card}'. Check `lspci` and the kernel's log.")
+        return replace(container, slice=replace(wanted, card=found[0]))
+
+    return replace(spec, containers=tuple(map(on_its_card, spec.containers)))
 
 
 def _mount_cargo() -> bool:

@@ -7,7 +7,7 @@ import click
 
 from vnpu.cli import common
 from vnpu.cli.common import Target, parsed_by
-from vnpu.manager import reports
+from vnpu.manager import hardware, reports
 from vnpu.model.errors import BadInput
 from vnpu.model.records import key_of
 from vnpu.model.spec import CardSpec, Spec
@@ -43,18 +43,26 @@ def create(target: Target, /, dry_run: bool, as_json: bool, **settings: Any) -> 
 @click.option("--memory", metavar="SIZE", callback=parsed_by(parse_size), help="At least what its slices hold.")
 @click.option("--policy", help=_POLICY_HELP)
 @click.option("--max-instances", type=_COUNT, help="Most slices.")
+@click.option("--vfs", metavar="COUNT|auto", help="A real card's VFs. With auto, it has them while slices need them.")
 @common.dry_run
 @common.as_json
 @click.pass_obj
-def change(target: Target, /, name: str, dry_run: bool, as_json: bool, **settings: Any) -> None:
-    """Change an emulated card while it runs.
+def change(target: Target, /, name: str, vfs: str | None, dry_run: bool, as_json: bool, **settings: Any) -> None:
+    """Change an emulated card while it runs, or a real card's number of VFs.
 
     \b
     vnpu card-set npu0 --policy native
     """
     given = {key: value for key, value in settings.items() if value is not None}
+    if vfs is not None:
+        if given or not (vfs == "auto" or vfs.isdecimal()):
+            raise BadInput("--vfs takes a count or auto, and goes with no other setting.")
+        common.print_plan(
+            hardware.set_vfs(target.manager(dry_run), name, None if vfs == "auto" else int(vfs)), as_json, dry_run
+        )
+        return
     if not given:
-        raise BadInput("There is nothing to set. Give --cpus, --memory, --policy or --max-instances.")
+        raise BadInput("There is nothing to set. Give --cpus, --memory, --policy, --max-instances or --vfs.")
     plan = target.manager(dry_run).change_card(name, lambda card: replace(card, **given))
     common.print_plan(plan, as_json, dry_run)
 

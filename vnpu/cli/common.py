@@ -37,9 +37,10 @@ class Target:
     def uri(self) -> str:
         return self.named_uri or machine.default_uri()
 
-    def manager(self, dry_run: bool = False) -> Manager:
+    def manager(self, dry_run: bool = False, recover: bool = True) -> Manager:
         manager = Manager(self.layout, self.named_uri, dry_run, self._settings)
-        manager.recover()
+        if recover:
+            manager.recover()
         return manager
 
     def _settings(self) -> Settings:

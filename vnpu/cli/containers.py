@@ -66,7 +66,7 @@ def start(target: Target, name: str, vm: str | None, dry_run: bool, as_json: boo
     if isinstance(place, Guest):
         place.vnpu("container-start", *["--dry-run"] * dry_run, "--", name)
     elif not dry_run:
-        podman.start(place.podman_name)
+        lifecycle.start_container(target.manager(), place.name)
     common.print_outcome("start", f"container '{name}'", as_json, dry_run)
 
 

@@ -48,7 +48,7 @@ def agent_start(target: Target, as_json: bool) -> None:
     vnpu_devices.enable_all(target.layout.sysfs)
     manager = Manager(target.layout, target.uri)
     manager.journal.recover()
-    manager.revive(strict=True)
+    manager.upkeep.revive(strict=True)
     common.print_rows(reports.cards(manager), as_json, "name", "address", "memory", "wakeup", "state")
 
 

@@ -22,6 +22,7 @@ _COMMANDS = {
     "specs": ("apply", "delete", "domxml"),
     "vms": ("list", "start", "shutdown", "destroy", "dumpxml", "guest-exec"),
     "tuning": ("attach-slice", "detach-slice", "release", "vcpupin", "setvcpus", "setmem", "setcpushare", "check"),
+    "hardware": ("template-list", "host-mode", "card-disable", "card-enable", "restore", "watch", "install-units"),
     "node": ("nodeinfo",),
     "containers": ("container-list", "container-logs", "container-start", "container-stop", "container-wait"),
     "guests": ("agent-start", "agent-set-up", "guest-image", "guest-package"),

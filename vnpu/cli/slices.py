@@ -1,5 +1,6 @@
 """Commands about slices."""
 
+import dataclasses
 import os
 import signal
 import sys
@@ -12,18 +13,22 @@ from vnpu.cli.common import Target, parsed_by
 from vnpu.manager import lifecycle, reports
 from vnpu.model.errors import BadInput
 from vnpu.model.records import key_of
-from vnpu.model.spec import SliceSpec, Spec
-from vnpu.model.units import parse_share, parse_size
+from vnpu.model.spec import VIAS, Nic, SliceSpec, Spec
+from vnpu.model.units import parse_address, parse_mac, parse_share, parse_size
 
 
 @click.command("slice-create")
 @common.new_name
 @click.option("--card", help="The card to cut it from.  [default: by the host's strategy]")
 @click.option("--from", "parent", metavar="SLICE", help="Cut it from a slice instead.")
-@click.option(
-    "--share", required=True, metavar="PERCENT", callback=parsed_by(parse_share), help="Its part of the time."
-)
+@click.option("--share", metavar="PERCENT", callback=parsed_by(parse_share), help="Its part of the time.")
 @click.option("--memory", metavar="SIZE", callback=parsed_by(parse_size), help="[default: the same part of the memory]")
+@click.option("--template", help="A real card's fixed size, from template-list, instead of a share.")
+@click.option("--via", type=click.Choice(VIAS), help="How a real card is cut.  [default: by the card]")
+@click.option("--mac", metavar="ADDRESS", callback=parsed_by(parse_mac), help="Of a NIC's VF, as are the next three.")
+@click.option("--vlan", type=click.IntRange(0, 4094))
+@click.option("--spoof-check/--no-spoof-check", default=None)
+@click.option("--trust/--no-trust", default=None)
 @common.explain
 @common.dry_run
 @common.as_json
@@ -36,6 +41,10 @@ def create(target: Target, /, explain: bool, dry_run: bool, as_json: bool, **wan
     """
     if wanted["card"] and wanted["parent"]:
         raise BadInput("A slice is cut from a --card or --from another slice. Keep one of the two.")
+    if not (wanted["share"] or wanted["template"] or wanted["via"]):
+        raise BadInput("Say how much: give --share, or for a real card --template or --via.")
+    nic = Nic(**{field.name: wanted.pop(field.name) for field in dataclasses.fields(Nic)})
+    wanted |= {"nic": None if nic == Nic() else nic, "card": parse_address(wanted["card"] or "") or wanted["card"]}
     plan = target.manager(dry_run).apply(Spec(slices=(SliceSpec(**wanted),)), only_new=True, explain=explain)
     common.print_plan(plan, as_json, dry_run)
 
@@ -78,7 +87,9 @@ def execute(target: Target, name: str, command: tuple[str, ...]) -> None:
     \b
     vnpu exec a -- python3 infer.py
     """
-    environment = lifecycle.workload_environment(target.manager(), name)
+    manager = target.manager(recover=False)
+    manager.recover(ask_libvirt=False)  # A libvirt that hangs must not hold a program up.
+    environment = lifecycle.workload_environment(manager, name)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores these, and the program would inherit that.
     try:

@@ -1,13 +1,13 @@
-"""A module for each way of dividing a card. A new one costs a file and a line here."""
+"""A driver for each kind of card, and for real cards a module for each way of dividing one."""
 
 from vnpu.drivers.emulated import EmulatedDriver
 from vnpu.drivers.guest import GuestDriver
-from vnpu.drivers.pci import PciDriver
+from vnpu.drivers.hardware import HardwareDriver
 from vnpu.model.driver import Driver
 
 # Of two that find a card at one address, the earlier has it.
 DRIVERS: dict[str, Driver] = {
     "emulated": EmulatedDriver(),
     "guest": GuestDriver(),
-    "pci": PciDriver(),
+    "hardware": HardwareDriver(),
 }

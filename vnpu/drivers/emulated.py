@@ -13,7 +13,7 @@ from vnpu.model.errors import BadInput
 from vnpu.model.host import Host
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Action, Args, Step
-from vnpu.model.records import Attachment, Card, Slice, is_vm
+from vnpu.model.records import Attachment, Card, Grant, Slice, is_vm
 from vnpu.model.topology import Topology
 from vnpu.wire import control
 
@@ -73,9 +73,9 @@ class EmulatedDriver(ServedDriver):
     def discover(self, layout: Layout, topology: Topology) -> list[Card]:
         return []
 
-    def attachment(self, host: Host, card: Card, name: str, owner: str | None) -> Attachment:
+    def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
         if not is_vm(owner):
-            return super().attachment(host, card, name, owner)
+            return super().attachment(host, card, grant, name, owner)
         path = host.layout.port_folder(name) / _QEMU_SOCKET
         if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
             raise BadInput(f"{path} is too long for QEMU. Use a shorter slice name or XDG_RUNTIME_DIR.")
@@ -90,9 +90,9 @@ class EmulatedDriver(ServedDriver):
         }
         return (Step("emulated.card", args),)
 
-    def slice_steps(self, host: Host, granted: Slice) -> tuple[Step, ...]:
+    def slice_steps(self, host: Host, card: Card, granted: Slice) -> tuple[Step, ...]:
         # The same actions with a VM or without, so that attaching one is an update.
-        steps, folder = super().slice_steps(host, granted), {"folder": str(host.layout.port_folder(granted.name))}
+        steps, folder = super().slice_steps(host, card, granted), {"folder": str(host.layout.port_folder(granted.name))}
         if granted.attachment.kind != "ivshmem":
             return (*steps, Step("emulated.port", folder))
         port = {

@@ -8,13 +8,20 @@ from vnpu.model.errors import BadInput
 from vnpu.model.host import Host
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Action, Args, Step
-from vnpu.model.records import Attachment, Card, is_vm
+from vnpu.model.records import Attachment, Card, Grant, is_vm
 from vnpu.model.topology import Topology
 from vnpu.wire.window import MAX_LEASES
 
 
 def _start_agent(args: Args) -> None:
     daemons.ensure(make_daemon_folder(args), "vnpu.agent.daemon", args["slices"], args["device"])
+
+
+def cards(layout: Layout) -> list[Card]:
+    return [
+        Card(identity.name, "guest", identity.memory, MAX_LEASES, address=folder.name, numa_node=node)
+        for folder, identity, node in vnpu_devices.find(layout.sysfs)
+    ]
 
 
 class GuestDriver(ServedDriver):
@@ -25,15 +32,12 @@ class GuestDriver(ServedDriver):
     }
 
     def discover(self, layout: Layout, topology: Topology) -> list[Card]:
-        return [
-            Card(identity.name, "guest", identity.memory, MAX_LEASES, address=folder.name, numa_node=node)
-            for folder, identity, node in vnpu_devices.find(layout.sysfs)
-        ]
+        return cards(layout)
 
-    def attachment(self, host: Host, card: Card, name: str, owner: str | None) -> Attachment:
+    def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
         if is_vm(owner):
             raise BadInput("A guest's vNPU cannot be handed on to a nested VM. Use a container.")
-        return super().attachment(host, card, name, owner)
+        return super().attachment(host, card, grant, name, owner)
 
     def card_steps(self, layout: Layout, card: Card) -> tuple[Step, ...]:
         args = {

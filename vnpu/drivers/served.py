@@ -1,18 +1,16 @@
 """What the emulated card and a guest's vNPU share: a daemon that serves each slice as a socket."""
 
-import json
-import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from vnpu.host import daemons
+from vnpu.host import cdi_files, daemons
 from vnpu.host.machine import make_folder
 from vnpu.model.driver import Reading
 from vnpu.model.errors import BadInput, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.layout import Layout
-from vnpu.model.plan import Action, Args, Step
+from vnpu.model.plan import Action, Args, Resource, Step
 from vnpu.model.records import Attachment, Card, Grant, Slice
 from vnpu.model.spec import SliceSpec
 from vnpu.model.units import MIB, WHOLE
@@ -40,26 +38,15 @@ def _drop_slice(args: Args, _: None) -> None:
 
 
 def _write_cdi(args: Args) -> None:
-    if args["cdi_name"] is None:  # A VM has the slice.
-        _remove_cdi(args, None)
-        return
-    path = Path(args["path"])
-    path.parent.mkdir(parents=True, exist_ok=True)
-    content = cdi.device_file(args["cdi_name"], Path(args["socket_folder"]), daemons.PACKAGE_FOLDER)
-    # Container engines read the folder at any time, and must never find half a file.
-    new = path.with_name(f"{path.name}+{os.getpid()}")
-    new.write_text(json.dumps(content, indent=2) + "\n")
-    new.replace(path)
+    """A slice that a VM has gets none."""
+    content = args["cdi_name"] and cdi.device_file(
+        args["cdi_name"], Path(args["socket_folder"]), daemons.PACKAGE_FOLDER
+    )
+    cdi_files.put(Path(args["path"]), content)
 
 
 def _remove_cdi(args: Args, _: None) -> None:
-    path = Path(args["path"])
-    for file in (path, *path.parent.glob(f"{path.name}+*")):
-        file.unlink(missing_ok=True)
-
-
-def _cdi_path(layout: Layout, name: str) -> Path:
-    return layout.cdi / f"vnpu-{layout.id}-{name}.json"
+    cdi_files.put(Path(args["path"]), None)
 
 
 class ServedDriver:
@@ -69,28 +56,36 @@ class ServedDriver:
     }
     enforced_by: str
 
-    def carve(self, card: Card, request: SliceSpec, whole_memory: int) -> Grant:
+    def carve(self, card: Card, request: SliceSpec, whole_memory: int, owner: str | None) -> list[Grant]:
         if request.via not in (None, "passthrough"):
             raise BadInput(f"The card '{card.name}' is a vNPU and has no {request.via}. Leave out `via`.")
         share = request.share or WHOLE
         memory = request.memory or (whole_memory if share == WHOLE else whole_memory * share // WHOLE // MIB * MIB)
-        if request.match is not None:
-            raise BadInput(f"The card '{card.name}' is a vNPU, which no PCI alias can name.")
+        if request.template or request.nic:
+            raise BadInput(f"The card '{card.name}' is a vNPU, and has no templates or NIC settings. Give a share.")
         if request.via == "passthrough" and (request.parent or (share, memory) != (WHOLE, whole_memory)):
             raise BadInput("`via: passthrough` gives a whole card. Leave out `share`, `memory` and `from`.")
-        return Grant(share, max(memory, MIB), request.via or "time-slice", self.enforced_by)
+        return [Grant(share, max(memory, MIB), request.via or "time-slice", self.enforced_by)]
 
-    def attachment(self, host: Host, card: Card, name: str, owner: str | None) -> Attachment:
+    def seat(
+        self, host: Host, card: Card, grant: Grant, name: str, siblings: Sequence[Grant], held: Collection[str]
+    ) -> Grant:
+        return grant
+
+    def setups(self, host: Host, card: Card, granted: Slice) -> tuple[Resource, ...]:
+        return ()
+
+    def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
         layout = host.layout
         return Attachment("socket", str(layout.slices / name / SLICE_SOCKET), f"{layout.cdi_kind}={name}")
 
-    def slice_steps(self, host: Host, granted: Slice) -> tuple[Step, ...]:
+    def slice_steps(self, host: Host, card: Card, granted: Slice) -> tuple[Step, ...]:
         layout, grant = host.layout, granted.grant
         folder = str(layout.slices / granted.name)
         node = {"name": granted.name, "parent": granted.parent, "share": grant.share, "memory": grant.memory}
         cut = {"card_folder": str(layout.card_folder(granted.card)), "folder": folder, "node": node}
         device = {"cdi_name": granted.attachment.cdi_name, "socket_folder": folder}
-        return Step("served.slice", cut), Step("served.cdi", {"path": str(_cdi_path(layout, granted.name)), **device})
+        return Step("served.slice", cut), Step("served.cdi", {"path": str(layout.cdi_file(granted.name)), **device})
 
     def read(self, layout: Layout, card: Card, slices: Sequence[Slice]) -> Reading:
         try:
@@ -104,4 +99,4 @@ class ServedDriver:
         return Reading(details, {name: use for name, use in served.items() if name not in broken})
 
     def _attached(self, layout: Layout, granted: Slice) -> bool:
-        return _cdi_path(layout, granted.name).exists()
+        return layout.cdi_file(granted.name).exists()

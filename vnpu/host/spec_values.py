@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from vnpu.host.yaml_tree import Value
 from vnpu.model import units
-from vnpu.model.spec import SliceSpec
+from vnpu.model.spec import VIAS, Nic, SliceSpec
 
 T = TypeVar("T")
 Reader = Callable[[Value], T]
@@ -73,11 +73,18 @@ def slice_spec(value: Value, *required: str) -> SliceSpec:
         "from": name,
         "share": share,
         "memory": size,
-        "via": one_of("passthrough", "sriov", "mdev"),
+        "via": one_of(*VIAS),
+        "template": Value.text,
+        "mac": lambda mac: mac.parsed(units.parse_mac),
+        "vlan": number(0, 4094),
+        "spoof_check": boolean,
+        "trust": boolean,
     }
     fields = value.fields(keys, *required)
     if "card" in fields and "from" in fields:
         raise value.error("A slice is cut from a `card` or `from` another slice. Keep one of the two.")
-    if not {"share", "from", "via"} & set(fields) and not units.parse_address(fields.get("card", "")):
+    if not {"share", "from", "via", "template"} & set(fields) and not units.parse_address(fields.get("card", "")):
         raise value.error("The key 'share' is missing. Add it, or `via: passthrough` for a whole card.")
+    if nic := {key: fields.pop(key) for key in ("mac", "vlan", "spoof_check", "trust") if key in fields}:
+        fields["nic"] = Nic(**nic)
     return SliceSpec(name=fields.pop("name", ""), parent=fields.pop("from", None), **fields)

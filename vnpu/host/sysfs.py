@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from vnpu.model.errors import BadInput
-from vnpu.model.topology import Cache, Node, PagePool, PciFunction, Topology, pcie_path, settle_node
+from vnpu.model.topology import Cache, Node, PagePool, PciFunction, Topology, identity_of, pcie_path, settle_node
 from vnpu.model.units import parse_address, parse_cpus
 
 LIVE = Path("/sys")
@@ -56,6 +56,21 @@ def online_cpus(root: Path) -> tuple[int, ...]:
     return cpus
 
 
+def identity_at(folder: Path) -> str | None:
+    if not folder.exists():
+        return None
+    return identity_of(number(folder / "vendor"), number(folder / "device"), _path_to(str(folder)))
+
+
+def has_failed(folder: Path) -> bool:
+    """Nothing answers for a dead function. Its class is read, since a healthy VF's ids are all ones too."""
+    try:
+        with (folder / "config").open("rb", buffering=0) as config:
+            return config.read(12)[8:] == b"\xff" * 4
+    except OSError:
+        return False
+
+
 def read_topology(root: Path) -> Topology:
     online = frozenset(online_cpus(root))
     cores, sockets, caches = _processors(f"{root}/devices/system/cpu", online)
@@ -64,9 +79,9 @@ def read_topology(root: Path) -> Topology:
     nodes = found if has_numa else (_only_node(root, online),)
     modalias = text(root / "devices/system/cpu/modalias")
     functions = _functions(root / "bus/pci/devices", nodes)
-    return Topology(
-        _arch(root, modalias), cores, nodes, sockets, caches, functions, bool(_AMD.search(modalias)), has_numa
-    )
+    mdevs = {link.name: link.resolve().parent.name for link in (root / "bus/mdev/devices").glob("*")}
+    is_amd = bool(_AMD.search(modalias))
+    return Topology(_arch(root, modalias), cores, nodes, sockets, caches, functions, is_amd, has_numa, mdevs)
 
 
 def _arch(root: Path, modalias: str) -> str:
@@ -162,6 +177,7 @@ def _function(folder: str, nodes: tuple[Node, ...]) -> PciFunction:
         text(f"{folder}/boot_vga"),
     )
     near = _cpu_set(f"{folder}/local_cpulist", f"{folder}/local_cpus") if stated != -1 else frozenset()
+    max_vfs, resources = number(f"{folder}/sriov_totalvfs") or 0, text(f"{folder}/resource").splitlines()
     return PciFunction(
         address=os.path.basename(folder),
         class_code=number(f"{folder}/class"),
@@ -170,16 +186,22 @@ def _function(folder: str, nodes: tuple[Node, ...]) -> PciFunction:
         driver=link_name(f"{folder}/driver"),
         numa_node=settle_node(stated, near, nodes),
         iommu_group=int(group) if group and group.isdecimal() else None,
-        path=pcie_path(os.readlink(folder)) if os.path.islink(folder) else (),
-        bars64=_bars64(text(f"{folder}/resource")),
+        path=_path_to(folder),
+        bars64=_bars64(resources[:6]),
         boot_vga=boot_vga == "1" if boot_vga else None,
         parent=link_name(f"{folder}/physfn"),
-        max_vfs=number(f"{folder}/sriov_totalvfs") or 0,
+        max_vfs=max_vfs,
+        vf_device=int(text(f"{folder}/sriov_vf_device") or "0", 16) or None if max_vfs else None,
+        # After the ROM come the windows that hold a BAR of every VF.
+        vf_bars64=tuple(size // max_vfs for size in _bars64(resources[7:13])) if max_vfs else (),
         has_mdev=os.path.isdir(f"{folder}/mdev_supported_types"),
     )
 
 
-def _bars64(resource: str) -> tuple[int, ...]:
-    rows = re.findall(r"^(0x[0-9a-f]+) (0x[0-9a-f]+) (0x[0-9a-f]+)$", resource, re.MULTILINE)
-    bars = [[int(word, 16) for word in row] for row in rows[:6]]  # The ROM and the VFs' windows follow.
+def _path_to(folder: str) -> tuple[str, ...]:
+    return pcie_path(os.readlink(folder)) if os.path.islink(folder) else ()
+
+
+def _bars64(rows: list[str]) -> tuple[int, ...]:
+    bars = [[int(word, 16) for word in row.split()] for row in rows if re.fullmatch(r"(0x[0-9a-f]+ ?){3}", row)]
     return tuple(end - start + 1 for start, end, flags in bars if flags & _MEMORY_64 and end > start)

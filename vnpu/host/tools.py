@@ -23,7 +23,9 @@ _PACKAGES = {
 
 def search_path() -> str:
     """PATH, with the folders that ordinary users and guest agents often lack."""
-    return os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/local/bin", "/usr/sbin", "/sbin"])
+    return os.pathsep.join(
+        [os.environ.get("PATH", os.defpath), "/usr/local/bin", "/usr/local/sbin", "/usr/sbin", "/sbin"]
+    )
 
 
 def find(program: str) -> str | None:

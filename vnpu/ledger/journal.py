@@ -41,9 +41,10 @@ class Journal:
             raise VnpuError(" ".join(problems))
         return plan
 
-    def recover(self) -> None:
-        """Finish every plan whose process has died, and no other."""
-        for number in self._ledger.unfinished_plans():
+    def recover(self, without_libvirt: bool = False) -> None:
+        """Finish every plan whose process has died, and no other. Those with a VM in them need libvirt."""
+        resources = self._ledger.resources().values() if without_libvirt else ()
+        for number in set(self._ledger.unfinished_plans()) - {r.plan for r in resources if r.record.kind == "vm"}:
             self._recover(number, wait=False)
 
     def wait_for(self, resource: Resource) -> None:
@@ -119,7 +120,7 @@ class Journal:
                 stuck.append(resource)
                 self._ledger.set_state(resource.key, State.QUARANTINED, problem=str(error))
                 log.warning("Could not undo %s: %s", describe(resource.key), error)
-                problems.append(f"The {describe(resource.key)} is quarantined; mend that and delete it again.")
+                problems.append(f"The {describe(resource.key)} is quarantined; mend that and {resource.retry}.")
         return problems
 
     def _settle(self, resource: Resource, stuck: list[Resource]) -> None:

@@ -1,27 +1,30 @@
 """The manager itself: what every front end calls."""
 
+import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from vnpu import planner, runtimes
 from vnpu.drivers import DRIVERS
-from vnpu.host import machine, sysfs
+from vnpu.host import device_use, machine, sysfs
 from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
+from vnpu.manager.upkeep import Upkeep
 from vnpu.model.driver import Reading
-from vnpu.model.errors import BadInput, NotFound, VnpuError
+from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.layout import Layout
-from vnpu.model.plan import Busy, Plan, Resource, State
-from vnpu.model.records import Card, Record, Slice, Vm, describe, key_of
+from vnpu.model.plan import Busy, Plan, Resource
+from vnpu.model.records import Card, Record, Setup, Slice, Vm, describe, key_of
 from vnpu.model.settings import Settings
 from vnpu.model.spec import CardSpec, Spec
 from vnpu.model.topology import Topology
+from vnpu.planner import tidy
 from vnpu.runtimes import domains
 
 log = logging.getLogger(__name__)
@@ -45,19 +48,23 @@ class Manager:
         # Nor does this machine's ledger say anything of a remote host.
         self.ledger = Ledger(None if domains.is_remote(self.uri) else layout.state, writable=not dry_run)
         self.journal = Journal(self.ledger, ACTIONS)
+        self.upkeep = Upkeep(layout, self.ledger, self.journal, ACTIONS)
 
     @functools.cached_property
     def topology(self) -> Topology:
         if self._is_described_by_libvirt:
             return domains.topology_of(self.uri)
-        return sysfs.read_topology(self.layout.sysfs)
+        topology = sysfs.read_topology(self.layout.sysfs)
+        uses = device_use.lifelines(sysfs.LIVE) if self.layout.sysfs == sysfs.LIVE else {}
+        used = {at: replace(one, host_use=uses[at]) for at, one in topology.functions.items() if at in uses}
+        return replace(topology, functions=topology.functions | used)
 
     @functools.cached_property
     def found_cards(self) -> tuple[Card, ...]:
         layout = replace(self.layout, sysfs=Path(os.devnull)) if self._is_described_by_libvirt else self.layout
-        found: dict[str | None, Card] = {}
+        found: dict[str, Card] = {}
         for card in (card for driver in DRIVERS.values() for card in driver.discover(layout, self.topology)):
-            found.setdefault(card.address, card)
+            found.setdefault(card.address or card.name, card)
         return tuple(found.values())
 
     @property
@@ -74,8 +81,8 @@ class Manager:
         raise NotFound(f"There is no {describe(key_of(kind.kind, name))}. See `vnpu {kind.kind}-list`.")
 
     def cards(self) -> list[Card]:
-        """The accelerators, and any other device while it has a slice."""
-        sliced = {granted.card for granted in self.records(Slice)}
+        """The accelerators, and any other device while vnpu has a use for it."""
+        sliced = {granted.card for granted in self.records(Slice)} | {setup.card for setup in self.records(Setup)}
         return [*(card for card in self.found_cards if card.listed or card.name in sliced), *self.records(Card)]
 
     def readings(self) -> dict[str, Reading]:
@@ -92,26 +99,29 @@ class Manager:
         hypervisor = domains.observe(self.uri) if ask_libvirt else domains.assumed_hypervisor(self.uri)
         return Host(self.layout, self.topology, self.found_cards, self.ledger.resources(), hypervisor, self._settings())
 
-    def recover(self) -> None:
-        """Finish the plans of commands that died, and start again the daemons that did."""
-        if not self.dry_run and not domains.is_remote(self.uri):
-            self.journal.recover()
-            self._tidy()
-            self.revive()
+    def recover(self, ask_libvirt: bool = True) -> None:
+        """Finish the plans of commands that died, start again the daemons that did, and free what nobody has."""
+        if self.dry_run or domains.is_remote(self.uri):
+            return
+        self.journal.recover()
+        try:
+            if ask_libvirt:
+                self._free_orphans()
+            self._tidy(ask_libvirt)
+        except VnpuError as error:
+            log.warning("Cannot yet free what is no longer used: %s", error)
+        self.upkeep.revive()
 
-    def revive(self, strict: bool = False) -> None:
-        """Unless `strict`, a card that cannot be started is a warning, so that it can still be deleted."""
-        for resource in self._lapsed():
-            try:
-                if resource.record in self.found_cards:
-                    for step in resource.steps:
-                        self.journal.do(resource.key, step)
-                else:
-                    self.journal.repeat(resource)
-            except (VnpuError, OSError) as error:
-                if strict:
-                    raise
-                log.warning("Cannot bring back the %s: %s", describe(resource.key), error)
+    def restore(self, keys: Collection[str], strict: bool = False) -> list[Resource]:
+        """Bring back what these rest on, of real cards. Unless `strict`, a failure is a warning."""
+        restored, failed = ([], {}) if self.dry_run else self.upkeep.restore(keys)
+        for key, problem in failed.items():
+            if strict:
+                raise NotReady(f"Cannot bring back the {describe(key)}: {problem}")
+            log.warning("Cannot bring back the %s: %s", describe(key), problem)
+        if restored:
+            self._forget()
+        return restored
 
     def apply(self, spec: Spec, prune: bool = False, only_new: bool = False, explain: bool = False) -> Plan:
         """Make the host match the spec, all or nothing. With `only_new`, nothing in it may exist."""
@@ -125,12 +135,24 @@ class Manager:
             return planner.plan_apply(host, DRIVERS, spec, prune, explain)
 
         _check_files(spec)
+        domains.check_local(self.uri)
+        named = [*planner.keys_named(spec), *(key_of("setup", setup.name) for setup in self.records(Setup))]
+        restored = self.restore(named)
         # Other domains' pins and devices bear on a card or a real card's slice, but those can do without libvirt.
-        bears = spec.cards or (spec.slices and any(card.listed and card.driver != "guest" for card in self.found_cards))
-        return self.change(decide, ask_libvirt=True if spec.vms else None if bears else False)
+        cards = {wanted.card for wanted, _ in planner.slices_named(spec)}
+        real = (card for card in self.found_cards if card.offers)
+        bears = spec.cards or any(
+            cards & {card.name, card.address or card.name, *[None] * card.listed} for card in real
+        )
+        plan = self.change(decide, ask_libvirt=True if spec.vms else None if bears else False)
+        return replace(
+            plan, update=(*(one for one in restored if one.key not in [new.key for new in plan.update]), *plan.update)
+        )
 
     def change_card(self, name: str, change: Callable[[CardSpec], CardSpec]) -> Plan:
         def decide(host: Host) -> Plan:
+            if any(name in (card.name, card.address) for card in host.found_cards):
+                raise BadInput(f"The card '{name}' is not emulated, so its own driver fixes its size and its policy.")
             card = self.record(Card, name)
             spec = CardSpec(name, card.cpus, card.memory, str(card.policy), card.max_instances, card.sandbox)
             return planner.plan_apply(host, DRIVERS, Spec(cards=(change(spec),)))
@@ -147,7 +169,6 @@ class Manager:
     def change(self, decide: Callable[[Host], Plan], ask_libvirt: bool | None = False) -> Plan:
         def make_plan(host: Host) -> Plan:
             plan = decide(replace(host, resources=self.ledger.resources()))
-            self._check_devices_are_real(plan)
             _warn(plan)
             return plan
 
@@ -159,7 +180,10 @@ class Manager:
                 if self.dry_run:
                     return attempt()
                 plan = self.journal.carry_out(attempt)
+                self._forget()
                 self._tidy()
+                # A card that is back on its own driver has device nodes again, and so a CDI file.
+                self.restore([resource.key for resource in plan.update])
                 return plan
             except Busy as busy:
                 if self.dry_run:
@@ -168,55 +192,43 @@ class Manager:
                         f"A command is changing the {subject}, or died doing so. See `vnpu tree`."
                     ) from None
                 self.journal.wait_for(busy.resource)
+                self._forget()
 
-    def _tidy(self) -> None:
-        left = planner.leftovers(self.ledger.resources())
-        if not left:
-            return
+    def _forget(self) -> None:
+        """What was read of the machine is out of date."""
+        for name in ("topology", "found_cards"):
+            vars(self).pop(name, None)
+
+    def _carry_out(self, decide: Callable[[Host], Plan]) -> Plan:
+        host = self.observe(ask_libvirt=False)
         try:
-            for vm in (resource.record for resource in left if isinstance(resource.record, Vm)):
-                domains.connection(vm.uri)
-            host = self.observe(ask_libvirt=False)
-            self.journal.carry_out(lambda: planner.plan_tidy(replace(host, resources=self.ledger.resources()), DRIVERS))
-        except VnpuError as error:
-            log.warning("Cannot yet free what a VM has left behind: %s", error)
+            return self.journal.carry_out(lambda: decide(replace(host, resources=self.ledger.resources())))
+        finally:
+            self._forget()
 
-    def _check_devices_are_real(self, plan: Plan) -> None:
-        if self.dry_run or self.layout.sysfs == sysfs.LIVE or self.uri.startswith("test:"):
-            return
-        for _, resource in plan.changes:
-            granted = resource.record
-            if (
-                resource not in plan.delete
-                and isinstance(granted, Slice)
-                and granted.owner
-                and granted.attachment.functions
-            ):
-                raise BadInput(
-                    f"The card {granted.attachment.path} was read from {self.layout.sysfs}, and libvirt would take "
-                    "whatever this machine has at that address. Use --dry-run or `vnpu domxml`."
-                )
+    def _tidy(self, ask_libvirt: bool = True) -> None:
+        """In rounds, since each may leave the next without a user: a VM, its slice, a binding, a VF count."""
+        changed = []
+        while left := tidy.leftovers(self.ledger.resources()):
+            uris = {resource.record.uri for resource in left if isinstance(resource.record, Vm)}
+            if not all(ask_libvirt and domains.is_running(uri) for uri in uris):
+                break
+            changed += [one.key for one in self._carry_out(lambda host: tidy.plan_tidy(host, DRIVERS)).update]
+        self.restore(changed)
 
-    def _lapsed(self) -> Iterator[Resource]:
-        """Cards, then their slices, that should be working and are not."""
-        # The ledger first: a slice that becomes ready after the reading would seem to have lapsed.
-        ready = [r for r in self.ledger.resources().values() if r.state == State.READY]
-        readings = self.readings()
-        found = [
-            Resource(card, DRIVERS[card.driver].card_steps(self.layout, card))
-            for card in self.found_cards
-            if card.listed
+    def _free_orphans(self) -> None:
+        """Only when libvirt itself says that a domain does not exist. One that cannot be reached frees nothing."""
+        vms = [(one, one.record) for one in self.ledger.resources().values() if tidy.has_claims(one)]
+        gone = [
+            one
+            for one, vm in vms
+            if isinstance(vm, Vm) and domains.is_running(vm.uri) and domains.find(vm.uri, vm.uuid) is None
         ]
-        for resource in (*found, *ready):
-            record = resource.record
-            if isinstance(record, Card) and record.name in readings and readings[record.name].problem:
-                yield resource
-            if (
-                isinstance(record, Slice)
-                and record.card in readings
-                and record.name not in readings[record.card].slices
-            ):
-                yield resource
+        if gone:
+            with contextlib.suppress(Busy):
+                self._carry_out(lambda host: tidy.plan_orphans(host, DRIVERS, gone))
+                for one in gone:
+                    log.warning("The domain of the %s was removed, so what it held is freed.", describe(one.key))
 
 
 def _warn(plan: Plan) -> None:

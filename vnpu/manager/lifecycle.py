@@ -2,6 +2,7 @@
 
 import os
 
+from vnpu.drivers import guest
 from vnpu.host import machine
 from vnpu.host.daemons import PACKAGE_FOLDER
 from vnpu.manager.core import Manager
@@ -18,6 +19,7 @@ def start_vm(manager: Manager, name: str) -> None:
     domain = _changeable(manager, name, must_run=False)
     if manager.dry_run:
         return
+    manager.restore([key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == domain.uuid], strict=True)
     domains.start({"uri": manager.uri, "uuid": domain.uuid, "start": True})
     resource = manager.ledger.resources().get(key_of("vm", domain.name))
     if resource is not None and isinstance(resource.record, Vm) and resource.record.uuid == domain.uuid:
@@ -39,6 +41,7 @@ def destroy_vm(manager: Manager, name: str) -> None:
 
 
 def start_container(manager: Manager, name: str) -> None:
+    manager.restore([key_of("container", name)], strict=True)
     podman.start(manager.record(Container, name).podman_name)
 
 
@@ -65,14 +68,14 @@ def workload_environment(manager: Manager, name: str) -> dict[str, str]:
     """The environment in which a program finds a slice, or in a guest a whole vNPU."""
     domains.check_local(manager.uri)
     slices = {granted.name: granted for granted in manager.records(Slice)}
-    if name not in slices and any(card.name == name and card.driver == "guest" for card in manager.found_cards):
+    if name not in slices and any(card.name == name for card in guest.cards(manager.layout)):
         socket = str(DEVICES_FOLDER / name / SLICE_SOCKET)
     else:
         granted = manager.record(Slice, name)
         if granted.owner is not None:
             raise VnpuError(f"The slice '{name}' belongs to the {describe(granted.owner)}. Run the program there.")
         if granted.attachment.kind != "socket":
-            raise BadInput(f"The slice '{name}' is a real card, which only a VM can use. See `vnpu attach-slice`.")
+            raise BadInput(f"The slice '{name}' is of a real card. Give it to a VM or a container.")
         socket = granted.attachment.path
     # So that any Python with numpy can import the runtime, without seeing vnpu's own libraries.
     runtime = manager.layout.state / "runtime"

@@ -10,7 +10,7 @@ from vnpu.model.driver import Reading
 from vnpu.model.errors import NotFound, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.plan import Resource, State
-from vnpu.model.records import Card, Container, Slice, Vm, key_of
+from vnpu.model.records import Card, Container, Setup, Slice, Vm, describe, key_of
 from vnpu.model.topology import PciFunction
 from vnpu.model.units import parse_address, percent
 from vnpu.planner import claims
@@ -37,14 +37,19 @@ def cards(manager: Manager, host: Host | None = None) -> list[Row]:
     holders = claims.domain_holders(draft) | claims.slice_holders(draft)
     rows = []
     for card in listed:
-        free, reading = draft.free_on(card), readings.get(card.name, Reading())
+        free, reading = claims.free_on(draft, card), readings.get(card.name, Reading())
         problem = _ledger_problem(host.resources.get(key_of("card", card.name))) or reading.problem
         holder = holders.get(card.address or "")
         row = {name: getattr(card, name) for name in ("name", "driver", "address", "numa_node", "policy")}
-        row |= {"state": "unavailable" if problem else "available", "problem": problem, "cpus": list(card.cpus)}
-        row |= {"memory": card.memory or None, "free_memory": free.memory if card.memory else None}
+        disabled = key_of("setup", card.off_switch) in host.resources
         row |= {
-            "free_share": 0 if holder else percent(free.share),
+            "state": "unavailable" if problem else "disabled" if disabled else "available",
+            "problem": problem,
+            "cpus": list(card.cpus),
+        }
+        row |= {"memory": card.memory or None, "free_memory": free.memory}
+        row |= {
+            "free_share": 0 if holder else percent(max(free.share, 0)),
             "held_by": holder,
             "max_instances": card.max_instances,
         }
@@ -70,18 +75,34 @@ def slices(manager: Manager) -> list[Row]:
     resources, readings = manager.ledger.resources(), manager.readings()
     granted = {r.record.name: r.record for r in resources.values() if isinstance(r.record, Slice)}
     by_name = {card.name: card for card in manager.cards()}
+    # A vendor's mode shows in its cards' readings, and asking for it again would be slow.
+    setups = [one for one in resources.values() if isinstance(one.record, Setup) and one.record.card]
+    undone = {one.key for one in setups if one.state == State.READY and not manager.upkeep.holds(one)}
     return [
-        _slice(one, resources[key_of("slice", name)], by_name.get(one.card), readings.get(one.card), granted)
+        _slice(one, resources[key_of("slice", name)], by_name.get(one.card), readings.get(one.card), granted, undone)
         for name, one in granted.items()
     ]
 
 
-def _slice(one: Slice, resource: Resource, card: Card | None, reading: Reading | None, others: dict[str, Slice]) -> Row:
+def _slice(
+    one: Slice,
+    resource: Resource,
+    card: Card | None,
+    reading: Reading | None,
+    others: dict[str, Slice],
+    undone: set[str],
+) -> Row:
     reading = reading or Reading(problem="Its card is gone.")
     use = reading.slices.get(one.name)
     problem = (
-        _ledger_problem(resource) or reading.problem or (None if use is not None else "Its card does not serve it.")
+        _ledger_problem(resource)
+        or reading.problem
+        or (None if use is not None else reading.lapsed.get(one.name, "Its card does not serve it."))
     )
+    problem = problem or next(
+        (f"The {describe(key)} is undone. Run `vnpu restore`." for key in resource.needs if key in undone), None
+    )
+    asked = one.grant.asked
     leases = {name: lease for name, lease in reading.slices.items() if name.startswith(one.name + "@")}
     sessions = sum(part.get("sessions") or 0 for part in (use or {}, *leases.values()))
     return {
@@ -90,6 +111,9 @@ def _slice(one: Slice, resource: Resource, card: Card | None, reading: Reading |
         "parent": one.parent,
         "share": percent(one.grant.share),
         "memory": one.grant.memory or None,
+        "asked": {"share": asked.share and percent(asked.share), "memory": asked.memory, "template": asked.template}
+        if asked
+        else None,
         "state": "unavailable" if problem else "in-use" if sessions else "available",
         "problem": problem,
         "owner": one.owner,
@@ -98,6 +122,8 @@ def _slice(one: Slice, resource: Resource, card: Card | None, reading: Reading |
             "share_of_card": round(_part_of_card(one, others) * 100, 6),
             "memory": one.grant.memory or None,
             "via": one.grant.via,
+            "template": one.grant.template,
+            "instance": one.grant.seat,
             "enforced_by": one.grant.enforced_by,
         },
         "topology": {

@@ -30,7 +30,7 @@ class Facts:
     quota: tuple[int, int] | None  # With its period.
     hard_limit: int | None
     hostdevs: dict[str, tuple[int, int] | None]  # Host addresses, each with its guest bus and slot.
-    mdevs: int
+    mdevs: tuple[str, ...]
     has_iommu: bool
     has_balloon: bool
     has_topoext: bool
@@ -82,6 +82,7 @@ class Device:
     attachment: Attachment
     slot: str  # Devices that have the same one share a slot in the guest.
     cell: int | None = None  # The guest's node for it, in a guest that has several.
+    managed: bool = False  # libvirt binds it to VFIO. Only for XML that is to be used without vnpu.
 
 
 @dataclass(frozen=True)

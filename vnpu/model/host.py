@@ -15,6 +15,7 @@ class Hypervisor:
     uri: str
     kvm: bool
     qemu_user: tuple[int, int]  # Its user and group ids.
+    relabels: bool = True  # Whether it changes the owners of a VM's files. A user's session does not.
     domains: tuple[Domain, ...] = ()  # Empty also when libvirt was not asked.
     is_preview: bool = False  # Only the XML is wanted, so what bars changing a domain is no bar.
 

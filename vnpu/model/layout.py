@@ -23,6 +23,9 @@ class Layout:
     def cdi_kind(self) -> str:
         return "vnpu.local/slice" if self.is_default else f"vnpu.local/slice-{self.id}"
 
+    def cdi_file(self, name: str) -> Path:
+        return self.cdi / f"vnpu-{self.id}-{name}.json"
+
     def card_folder(self, name: str) -> Path:
         return self.run / "cards" / name
 

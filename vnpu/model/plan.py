@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from vnpu.model.records import Record, key_of
+from vnpu.model.records import Record, Setup, key_of
 
 Args = dict[str, Any]
 
@@ -25,12 +25,14 @@ class Action:
     """What a kind of step does. `do` and `undo` look before they act, so repeating them is harmless.
 
     `observe` gives the state that `do` will replace. It is stored first, and handed to `undo`.
+    `holds` says whether a step on real hardware is still done, as it may not be after a reboot.
     """
 
     summary: str
     do: Callable[[Args], None]
     undo: Callable[[Args, Any], None] = _nothing
     observe: Callable[[Args], Any] = _nothing
+    holds: Callable[[Args], bool] = lambda _: True
 
 
 class State(StrEnum):
@@ -56,6 +58,12 @@ class Resource:
     def key(self) -> str:
         return key_of(self.record.kind, self.record.name)
 
+    @property
+    def retry(self) -> str:
+        """How to get it out of quarantine."""
+        card = self.record.card if isinstance(self.record, Setup) else None
+        return f"run `vnpu card-enable {card}`" if card else "delete it again"
+
 
 @dataclass(frozen=True)
 class Preview:
@@ -71,6 +79,7 @@ class Plan:
     create: tuple[Resource, ...] = ()
     update: tuple[Resource, ...] = ()  # The same actions as before, with other arguments.
     delete: tuple[Resource, ...] = ()
+    kept: tuple[str, ...] = ()  # The keys of what it asks for, and the ledger has already.
     warnings: tuple[str, ...] = ()
     explanation: tuple[str, ...] = ()  # Lines that say why each placement won.
     previews: tuple[Preview, ...] = ()

@@ -1,10 +1,11 @@
 """What was granted. The ledger stores these, so a field may be added only with a default."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
+from vnpu.model.offer import Offer
 from vnpu.model.placement import Placement
-from vnpu.model.spec import ContainerSpec, VmSpec
+from vnpu.model.spec import ContainerSpec, SliceSpec, VmSpec
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,34 @@ class Card:
     address: str | None = None
     numa_node: int | None = None
     listed: bool = True  # Otherwise it is a device that is used only when it is asked for.
+    offers: tuple[Offer, ...] = ()  # Only a real card has any, and it is never stored.
+    identity: str | None = None
+    links: tuple[str, ...] = ()  # The cards that it has a link of its own to, such as NVLink or HCCS.
+    problem: str | None = None
+
+    @property
+    def off_switch(self) -> str:
+        """The name of the Setup that keeps it out of the pool."""
+        return f"off-{self.name}"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A setting of the host that slices rest on and may share: a VF count, a binding, a vendor's mode."""
+
+    kind: ClassVar[str] = "setup"
+    name: str
+    card: str | None
+    value: str
+    automatic: bool = True  # It is undone when its last user goes.
 
 
 @dataclass(frozen=True)
 class Attachment:
     """How a slice reaches its owner."""
 
-    kind: str  # "socket" for processes and containers; "ivshmem" or "pci" for a VM.
-    path: str  # For "pci", the card's address.
+    kind: str  # "socket" or "devices" for processes and containers; "ivshmem", "pci" or "mdev" for a VM.
+    path: str  # Of the socket or the CDI file; or the PCI address, or the mdev's UUID.
     cdi_name: str | None = None
     functions: tuple[str, ...] = ()  # Every PCI function of the host that goes with it.
 
@@ -40,6 +61,12 @@ class Grant:
     memory: int
     via: str
     enforced_by: str
+    # The rest is for real cards.
+    template: str | None = None
+    uses: dict[str, int] = field(default_factory=dict)
+    seat: str | None = None  # Which VF, mdev or instance it is.
+    details: dict[str, Any] = field(default_factory=dict)
+    asked: SliceSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +79,7 @@ class Slice:
     attachment: Attachment
     owner: str | None = None  # The key of a VM or container.
     lent: bool = False  # It was attached to its owner, and will outlive it.
+    identity: str | None = None  # Of its card, when it was cut.
 
 
 @dataclass(frozen=True)
@@ -72,9 +100,9 @@ class Container:
     podman_name: str
 
 
-Record = Card | Slice | Vm | Container
+Record = Card | Setup | Slice | Vm | Container
 # In the order of creation: each kind may need those before it.
-RECORD_TYPES: dict[str, type[Record]] = {"card": Card, "slice": Slice, "vm": Vm, "container": Container}
+RECORD_TYPES: dict[str, type[Record]] = {"card": Card, "setup": Setup, "slice": Slice, "vm": Vm, "container": Container}
 
 
 def key_of(kind: str, name: str) -> str:

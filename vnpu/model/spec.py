@@ -24,14 +24,29 @@ class DeviceMatch:
 
 
 @dataclass(frozen=True)
+class Nic:
+    """Settings of a NIC's VF. None leaves one as it is."""
+
+    mac: str | None = None
+    vlan: int | None = None
+    spoof_check: bool | None = None
+    trust: bool | None = None
+
+
+VIAS = ("passthrough", "sriov", "mdev", "vgpu", "vnpu", "mig")
+
+
+@dataclass(frozen=True)
 class SliceSpec:
     name: str
     card: str | None = None  # A name or a PCI address. None with no parent: the planner chooses.
     parent: str | None = None
-    share: int | None = None  # Tenths of a percent of the card or parent. None is all of it.
+    share: int | None = None  # Tenths of a percent of the card or parent. None is all of it, or with `via` the least.
     memory: int | None = None  # None is the same part of the memory as the share.
     via: str | None = None
     match: DeviceMatch | None = None
+    template: str | None = None
+    nic: Nic | None = None
 
 
 @dataclass(frozen=True)

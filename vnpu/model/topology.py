@@ -9,7 +9,8 @@ LOCAL_DISTANCE, REMOTE_DISTANCE = 10, 20  # ACPI's figures, for firmware that gi
 _DISPLAY, _3D_CONTROLLER, _BRIDGE, _CO_PROCESSOR, _ACCELERATOR = 0x03, 0x0302, 0x06, 0x0B40, 0x12
 # Matrox, ASPEED, Cirrus, QEMU (three ids), VMware and Microsoft make displays only for BMCs and hypervisors.
 _CONSOLE_VENDORS = (0x102B, 0x1A03, 0x1013, 0x1234, 0x1B36, 0x1AF4, 0x15AD, 0x1414)
-_HUAWEI_BMC = (0x19E5, 0x1711)
+HUAWEI = 0x19E5
+_HUAWEI_BMC = (HUAWEI, 0x1711)
 _INTEL_ON_CHIP = (0x8086, "0000:00:02.0")
 
 
@@ -50,7 +51,18 @@ class PciFunction:
     boot_vga: bool | None = None
     parent: str | None = None  # A VF's physical function.
     max_vfs: int = 0
+    vf_device: int | None = None  # Its VFs' device id, and their 64-bit BARs.
+    vf_bars64: tuple[int, ...] = ()
     has_mdev: bool = False
+    host_use: str | None = None  # Why the host cannot do without it.
+
+    @property
+    def identity(self) -> str:
+        return identity_of(self.vendor, self.device, self.path)
+
+    @property
+    def is_ascend(self) -> bool:
+        return self.vendor == HUAWEI and self._is(_ACCELERATOR)
 
     @property
     def slot(self) -> str:
@@ -89,6 +101,7 @@ class Topology:
     functions: dict[str, PciFunction] = field(default_factory=dict)
     is_amd: bool = False
     has_numa: bool = True  # A kernel without NUMA is shown as one node, and cannot bind memory.
+    mdevs: dict[str, str] = field(default_factory=dict)  # By UUID, each one's parent, named as a card is.
 
     @cached_property
     def cpus(self) -> tuple[int, ...]:
@@ -158,3 +171,12 @@ def settle_node(stated: int | None, local_cpus: frozenset[int], nodes: tuple[Nod
 def pcie_path(sysfs_path: str) -> tuple[str, ...]:
     """The root complex and bridges above a device, from a path such as devices/pci0000:00/0000:00:03.0/0000:04:00.0."""
     return tuple(part for part in sysfs_path.split("/")[:-1] if re.fullmatch(r"(pci)?[0-9a-f]{4,}:[0-9a-f:.]+", part))
+
+
+def identity_of(vendor: int | None, device: int | None, path: tuple[str, ...]) -> str:
+    return f"{vendor or 0:04x}:{device or 0:04x}" + (f" behind {'/'.join(path)}" if path else "")
+
+
+def is_vfio(driver: str | None) -> bool:
+    """vfio-pci, or a vendor's variant of it, such as nvgrace_gpu_vfio_pci."""
+    return driver is not None and driver.replace("-", "_").endswith("vfio_pci")

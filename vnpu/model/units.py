@@ -77,6 +77,13 @@ def parse_address(value: str) -> str | None:
     return f"{domain:04x}:{bus:02x}:{slot:02x}.{function}"
 
 
+def parse_mac(value: object) -> str:
+    mac = str(value).strip().lower().replace("-", ":")
+    if not re.fullmatch(r"[0-9a-f][02468ace](:[0-9a-f]{2}){5}", mac):
+        raise BadInput(f"{value!r} is not a unicast MAC address. Write it like 52:54:00:12:34:56.")
+    return mac
+
+
 def parse_cpus(value: object) -> tuple[int, ...]:
     """A list such as `0-3,^2,8`, as libvirt and the kernel write it."""
     cpus: set[int] = set()

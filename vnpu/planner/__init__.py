@@ -8,14 +8,16 @@ from dataclasses import replace
 
 from vnpu.model.driver import Driver
 from vnpu.model.host import Host
-from vnpu.model.plan import Plan, Resource, State
-from vnpu.model.records import Slice, Vm, key_of
-from vnpu.model.spec import Spec, VmSpec
+from vnpu.model.plan import Plan
+from vnpu.model.records import Card, Setup, Vm, key_of
+from vnpu.model.spec import SliceSpec, Spec
+from vnpu.planner.capacity import check_capacity
+from vnpu.planner.card_choice import choose_types
 from vnpu.planner.cards import put_card
 from vnpu.planner.containers import put_container
 from vnpu.planner.draft import Draft
 from vnpu.planner.flavor import with_counted_slices
-from vnpu.planner.slices import check_capacity, hand_over, put_slice
+from vnpu.planner.slices import put_slice
 
 
 def keys_named(spec: Spec) -> list[str]:
@@ -28,6 +30,15 @@ def keys_named(spec: Spec) -> list[str]:
     ]
 
 
+def slices_named(spec: Spec) -> list[tuple[SliceSpec, str | None]]:
+    """Each with the key of its owner."""
+    return [
+        *((wanted, None) for wanted in spec.slices),
+        *((wanted, key_of("vm", vm.name)) for vm in spec.vms for wanted in vm.slices),
+        *((one.slice, key_of("container", one.name)) for one in spec.containers if one.slice),
+    ]
+
+
 def plan_apply(
     host: Host, drivers: Mapping[str, Driver], spec: Spec, prune: bool = False, explain: bool = False
 ) -> Plan:
@@ -35,11 +46,11 @@ def plan_apply(
     draft = Draft(host, drivers, spec.origin, explain)
     spec = replace(spec, vms=tuple(with_counted_slices(vm, host.settings) for vm in spec.vms))
     if prune and spec.origin is not None:
-        owned = [*(wanted for vm in spec.vms for wanted in vm.slices), *(one.slice for one in spec.containers)]
-        named = {*keys_named(spec), *(key_of("slice", wanted.name) for wanted in owned if wanted)}
+        named = {*keys_named(spec), *(key_of("slice", wanted.name) for wanted, _ in slices_named(spec))}
         _remove(draft, [key for key, old in host.resources.items() if old.origin == spec.origin and key not in named])
     for card in spec.cards:
         put_card(draft, card)
+    choose_types(draft, slices_named(spec))
     for wanted in spec.slices:
         put_slice(draft, wanted)
     # The hardest to place come first: those that name their cards, then those with CPUs of their own.
@@ -68,32 +79,12 @@ def finish(draft: Draft) -> Plan:
     return draft.plan()
 
 
-def plan_tidy(host: Host, drivers: Mapping[str, Driver]) -> Plan:
-    draft = Draft(host, drivers)
-    for resource in leftovers(host.resources):
-        if isinstance(resource.record, Slice):
-            hand_over(draft, resource.record, None)
-        else:
-            draft.remove(resource.key)
-    return draft.plan()
-
-
-def leftovers(resources: Mapping[str, Resource]) -> list[Resource]:
-    """Lent slices whose VM is gone, and records of domains in which nothing of vnpu's is left.
-
-    They go in a plan of their own, so that a slice is never free while a VM may still have it.
-    """
-
-    def is_left_over(resource: Resource) -> bool:
-        record = resource.record
-        if isinstance(record, Slice):
-            return record.lent and record.owner not in resources
-        return isinstance(record, Vm) and not resource.needs and record.spec == VmSpec.untouched(record.name)
-
-    return [resource for resource in resources.values() if resource.state == State.READY and is_left_over(resource)]
-
-
 def _remove(draft: Draft, keys: list[str]) -> None:
     owned = [granted for key in keys for granted in draft.slices_of(key) if not granted.lent]
-    for key in sorted({*keys, *(key_of("slice", granted.name) for granted in owned)}):
+    switches = [card.off_switch for card in draft.records(Card) if key_of("card", card.name) in keys]
+    also = [
+        *(key_of("slice", one.name) for one in owned),
+        *(key_of("setup", n) for n in switches if draft.find(Setup, n)),
+    ]
+    for key in sorted({*keys, *also}):
         draft.remove(key)

@@ -55,6 +55,7 @@ class _Audit:
         self._functions = [self._topology.functions[one] for one in facts.hostdevs if one in self._topology.functions]
         cards = [draft.card(granted.card) for granted in draft.slices_of(key_of("vm", name))]
         cards += [card for one in facts.hostdevs if (card := draft.card(one)) and card.listed]
+        cards += [draft.card(self._topology.mdevs.get(uuid, "")) for uuid in facts.mdevs]
         self._cards = {c.address or c.name: c.numa_node for c in cards if c and c.numa_node is not None}
 
     def cpus(self) -> Iterator[Finding]:
@@ -164,7 +165,7 @@ class _Audit:
         yield from self._limits()
 
     def _limits(self) -> Iterator[Finding]:
-        facts, count = self._facts, len(self._facts.hostdevs) + self._facts.mdevs
+        facts, count = self._facts, len(self._facts.hostdevs) + len(self._facts.mdevs)
         # Behind a guest IOMMU, each device pins all of the guest's memory for itself.
         locked = facts.memory * (count if facts.has_iommu else 1) + _VFIO_MARGIN
         if count and facts.hard_limit is not None and facts.hard_limit < locked:

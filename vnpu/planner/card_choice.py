@@ -1,15 +1,17 @@
 """Which cards could give a slice, and which of them lie closest together."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from vnpu.model.errors import BadInput
-from vnpu.model.records import Card, Grant
+from vnpu.model.errors import BadInput, DoesNotFit, NotReady
+from vnpu.model.records import Attachment, Card, Grant, Setup, Slice
 from vnpu.model.spec import DeviceMatch, SliceSpec
-from vnpu.model.topology import PciFunction, Topology
+from vnpu.model.topology import Topology
 from vnpu.planner import claims
-from vnpu.planner.draft import Draft, Free
+from vnpu.planner.draft import Draft
+from vnpu.planner.free import Free
 
 
 class Option(NamedTuple):
@@ -20,43 +22,66 @@ class Option(NamedTuple):
     source: str  # Cards with the same source can only go together, so one of them is all that can be chosen.
 
 
+def out_of_pool(draft: Draft, card: Card) -> str | None:
+    disabled = draft.find(Setup, card.off_switch) is not None
+    return card.problem or (f"It is disabled. Run `vnpu card-enable {card.name}`." if disabled else None)
+
+
 def options(draft: Draft, spec: SliceSpec, owner: str | None) -> tuple[list[Option], dict[str, str]]:
-    """The cards that have room for a slice, and why each other one does not."""
-    host, fitting, refused = draft.host, [], {}
-    cards = draft.cards()
-    if spec.match is not None:
-        functions = host.topology.functions
-        cards = [c for c in host.found_cards if c.address in functions and _matches(spec.match, functions[c.address])]
-    if not cards:
+    """Each way in which a card could give a slice, and why each other card cannot."""
+    asks = [(card, spec) for card in draft.cards()] if spec.match is None else list(_matching(draft, spec, spec.match))
+    fitting, refused = [], {}
+    if not asks:
         refused["the host"] = f"it has no {'device that matches' if spec.match else 'card; see `vnpu card-create`'}"
-    holders = claims.domain_holders(draft) | claims.slice_holders(draft) if any(card.address for card in cards) else {}
-    for card in cards:
-        driver, free, instances = (
-            draft.drivers[card.driver],
-            draft.free_on(card),
-            card.max_instances - draft.count_on(card),
-        )
+    for card, ask in asks:
         try:
-            grant = driver.carve(card, spec, card.memory)
-            held = driver.attachment(host, card, spec.name, owner).functions if card.address else ()
-        except BadInput as error:
-            refused[card.name] = str(error)
-            continue
-        if held and (obstacle := claims.obstacle(host.topology, held, holders, ())):
-            refused[card.name] = obstacle
-        elif not free.covers(grant):
-            refused[card.name] = f"it has {free} free, and {Free(grant.share, grant.memory)} is needed"
-        elif instances <= 0:
-            refused[card.name] = f"it has all of its {card.max_instances} slices"
+            found = out_of_pool(draft, card) or _options_on(draft, card, ask, owner)
+        except (BadInput, DoesNotFit, NotReady) as error:
+            found = str(error)
+        if isinstance(found, str):
+            refused[card.name] = found
         else:
-            fitting.append(Option(card, grant, free, instances, min(held, default=card.name)))
+            fitting += found
     return fitting, refused
 
 
+def choose_types(draft: Draft, wanted: Iterable[tuple[SliceSpec, str | None]]) -> None:
+    """Choose together the sizes that a spec asks of one real card, since the best for one may shut out another."""
+    by_card: dict[str, dict[str, list[Option]]] = {}
+    for spec, owner in wanted:
+        card = draft.card(spec.card or "")
+        if card is not None and card.offers and draft.find(Slice, spec.name) is None:
+            grants, free = draft.drivers[card.driver].carve(card, spec, card.memory, owner), claims.free_on(draft, card)
+            by_card.setdefault(card.name, {})[spec.name] = [
+                Option(card, one, free, card.max_instances, "") for one in grants
+            ]
+    for wants in by_card.values():
+        # Where nothing fits, each slice is tried in turn, and the first that fails says why.
+        for name, option in zip(wants, _Search(list(wants.values())).first(frozenset()) or (), strict=False):
+            draft.chosen_grants[name] = option.grant
+
+
+def _options_on(draft: Draft, card: Card, spec: SliceSpec, owner: str | None) -> list[Option] | str:
+    driver, free, source = draft.drivers[card.driver], claims.free_on(draft, card), card
+    grants = driver.carve(card, spec, card.memory, owner)
+    if card.offers:
+        whole = grants[0].via == "passthrough"
+        attachment = driver.attachment(draft.host, card, grants[0], spec.name, owner) if whole else Attachment("", "")
+        holders = claims.domain_holders(draft) | claims.slice_holders(draft)
+        if obstacle := claims.obstacle(draft.host.topology, card, attachment, holders, ()):
+            return obstacle
+        source = draft.card(min(attachment.functions, default=card.name)) or card
+    instances = card.max_instances - draft.count_on(card)
+    fitting = [Option(card, grant, free, instances, source.name) for grant in grants if free.covers(grant)]
+    if not fitting:
+        return "it has {1} free, and {0} is needed".format(*free.against(grants[-1]))
+    return fitting if instances > 0 else f"it has all of its {card.max_instances} slices"
+
+
 def distance(topology: Topology, one: Card, other: Card) -> int:
-    """The PCIe links between two cards, plus the distance between their nodes if those differ."""
-    if one is other:
-        return 0
+    """The PCIe links between two cards, plus the distance between their nodes. A link of their own counts as one."""
+    if one is other or other.address in one.links:
+        return int(one is not other)
     paths = [
         (*topology.functions[c.address].path, c.name) if c.address in topology.functions else () for c in (one, other)
     ]
@@ -117,7 +142,13 @@ class _Search:
         self._uses: dict[str, tuple[object, ...]] = dict.fromkeys(self._left, ())
         for place, want in enumerate(wants):
             for option in want:
-                self._uses[option.source] += (place, option.card.numa_node, option.grant.share, option.grant.memory)
+                self._uses[option.source] += (
+                    place,
+                    option.card.numa_node,
+                    option.grant.share,
+                    option.grant.memory,
+                    *option.grant.uses.items(),
+                )
         self._dead_ends: set[object] = set()
 
     def first(self, uncovered: frozenset[int], place: int = 0) -> tuple[Option, ...] | None:
@@ -142,8 +173,14 @@ class _Search:
         return place, uncovered, tuple(sorted((hash(self._uses[source]), left) for source, left in self._left.items()))
 
 
-def _matches(match: DeviceMatch, function: PciFunction) -> bool:
-    """As in Nova, a function that can have VFs is given only to an alias that asks for type-PF."""
-    kind = "type-vf" if function.parent else "type-pf" if function.max_vfs else "type-pci"
-    kind_fits = kind == match.device_type if match.device_type else kind != "type-pf"
-    return kind_fits and match.vendor in (None, function.vendor) and match.device in (None, function.device)
+def _matching(draft: Draft, spec: SliceSpec, match: DeviceMatch) -> Iterator[tuple[Card, SliceSpec]]:
+    """As in Nova, a function that can have VFs is given whole only to an alias that asks for type-PF."""
+    for function in draft.host.topology.functions.values():
+        card = draft.card(function.address)
+        if card is None or function.parent or match.vendor not in (None, function.vendor):
+            continue
+        kinds = ("type-pf",) if function.max_vfs else ("type-pci", None)
+        if match.device_type in kinds and match.device in (None, function.device):
+            yield card, replace(spec, via="passthrough")
+        elif match.device_type in ("type-vf", None) and function.max_vfs and match.device in (None, function.vf_device):
+            yield card, replace(spec, via="sriov")

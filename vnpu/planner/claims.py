@@ -1,15 +1,17 @@
 """What is taken: by the settings, by the ledger, and by domains that vnpu did not create."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from vnpu.model.domain import Domain, Facts
 from vnpu.model.errors import DoesNotFit
 from vnpu.model.placement import Cell
-from vnpu.model.records import Card, Slice, Vm, describe, key_of
+from vnpu.model.records import Attachment, Card, Grant, Slice, Vm, describe, key_of
 from vnpu.model.topology import Node, Topology
-from vnpu.model.units import format_cpus
+from vnpu.model.units import WHOLE, format_cpus
 from vnpu.planner.draft import Draft
+from vnpu.planner.free import Free
 
 RESERVED, SHARED = "the host (reserved_cpus)", "shared vCPUs (shared_cpus)"
 
@@ -116,14 +118,38 @@ def slice_holders(draft: Draft, but: Callable[[Slice], bool] = lambda _: False) 
     return {address: f"the {describe(one.owner or key_of('slice', one.name))}" for address, one in held}
 
 
-def obstacle(topology: Topology, functions: Collection[str], holders: dict[str, str], beside: Collection[str]) -> str:
-    """Why these functions cannot be handed out, if they cannot. Those `beside` go to the same VM."""
-    for address in functions:
-        function = topology.functions[address]
+def unavailable_functions(draft: Draft) -> set[str]:
+    used_by_host = (function.address for function in draft.host.topology.functions.values() if function.host_use)
+    return {*domain_holders(draft), *draft.held_functions, *used_by_host}
+
+
+def free_on(draft: Draft, card: Card) -> Free:
+    """On a real card, whatever others have made or hold counts too."""
+    if not card.offers:
+        return draft.free_on(card)
+    grants = [granted.grant for granted in draft.slices_on(card)]
+    seats, unavailable = {grant.seat for grant in grants}, unavailable_functions(draft)
+    for offer in card.offers:
+        others = [template for seat, template in offer.instances if seat not in seats]
+        grants += [Grant(one.share, one.memory, offer.via, "", uses=dict(one.uses)) for one in others]
+        held = unavailable.intersection(offer.vfs) - seats - set(dict(offer.instances))
+        grants += [Grant(0, 0, offer.via, "", uses={"VFs": len(held)})]
+    capacity = tuple({name: total for offer in card.offers for name, total in offer.capacity}.items())
+    return functools.reduce(Free.less, grants, Free(WHOLE, None, capacity))
+
+
+def obstacle(
+    topology: Topology, card: Card, attachment: Attachment, holders: dict[str, str], beside: Collection[str]
+) -> str:
+    """Why a slice cannot be handed out like this, if it cannot. The functions `beside` it go to the same VM."""
+    for address in filter(None, (card.address, *attachment.functions)):
         if address in holders:
             return f"{holders[address]} has {address}"
-        for other in topology.group_of(function):
-            if other.address not in functions and other.address not in beside:
+    for function in (topology.functions[address] for address in attachment.functions if address in topology.functions):
+        for other in topology.group_of(function) if attachment.kind == "pci" else ():
+            if other.host_use:
+                return f"it needs {other.address}, and {other.host_use}"
+            if other.address not in attachment.functions and other.address not in beside:
                 return (
                     f"it shares IOMMU group {function.iommu_group} with {other.address}, and a group can only be "
                     "handed over whole"
@@ -131,6 +157,6 @@ def obstacle(topology: Topology, functions: Collection[str], holders: dict[str, 
         for held, holder in holders.items():
             if held == function.parent:
                 return f"{holder} has its physical function, {held}"
-            if held in topology.functions and topology.functions[held].parent == address:
+            if held in topology.functions and topology.functions[held].parent == function.address:
                 return f"{holder} has its virtual function {held}"
     return ""

@@ -1,37 +1,19 @@
 """A plan being drawn up: the host's resources as they will be, and the changes so far."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 from vnpu.model.driver import Driver
 from vnpu.model.errors import BadInput, NotFound, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.plan import Busy, Plan, Preview, Resource, State
 from vnpu.model.records import Card, Grant, Record, Slice, describe, key_of
-from vnpu.model.units import WHOLE, format_share, format_size, parse_address
+from vnpu.model.units import WHOLE, parse_address
+from vnpu.planner.free import Free
 
 R = TypeVar("R", bound=Record)
-
-
-class Free(NamedTuple):
-    share: int
-    memory: int
-
-    @classmethod
-    def left_of(cls, memory: int, grants: Iterable[Grant]) -> "Free":
-        taken = list(grants)
-        return cls(WHOLE - sum(grant.share for grant in taken), memory - sum(grant.memory for grant in taken))
-
-    def covers(self, grant: Grant) -> bool:
-        return grant.share <= self.share and grant.memory <= self.memory
-
-    def less(self, grant: Grant) -> "Free":
-        return Free(self.share - grant.share, self.memory - grant.memory)
-
-    def __str__(self) -> str:
-        return f"{format_share(self.share)} and {format_size(self.memory)}"
 
 
 class Draft:
@@ -43,6 +25,7 @@ class Draft:
         self.explanation: list[str] = []
         self.previews: list[Preview] = []
         self.held_functions: dict[str, Slice] = {}
+        self.chosen_grants: dict[str, Grant] = {}  # By slice, where one was chosen together with others.
         self._resources: dict[str, Resource] = {}
         self._wanted: dict[str, Resource] = {}
         self._removed: list[Resource] = []
@@ -50,7 +33,7 @@ class Draft:
         self._records: dict[str, dict[str, Record]] = defaultdict(dict)
         self._owned: dict[str | None, dict[str, Slice]] = defaultdict(dict)
         self._shares, self._memory, self._counts = Counter[str](), Counter[str](), Counter[str]()
-        self._found = {name: card for card in host.found_cards for name in (card.name, card.address)}
+        self._found = {name: card for card in host.found_cards for name in (card.name, card.address) if name}
         self._listed = [card for card in host.found_cards if card.listed]
         for resource in host.resources.values():
             self._enter(resource)
@@ -78,6 +61,12 @@ class Draft:
     def count_on(self, card: Card) -> int:
         return self._counts[card.name]
 
+    def slices_on(self, card: Card) -> list[Slice]:
+        return [granted for granted in self.records(Slice) if granted.card == card.name]
+
+    def users_of(self, key: str) -> list[str]:
+        return [resource.key for resource in self._resources.values() if key in resource.needs]
+
     def slices_of(self, owner: str) -> list[Slice]:
         return sorted(self._owned[owner].values(), key=lambda granted: granted.name)
 
@@ -88,7 +77,7 @@ class Draft:
             return None
         _check_settled(resource)
         if resource.state == State.QUARANTINED:
-            raise VnpuError(f"The {describe(resource.key)} is quarantined: {resource.problem} Delete it first.")
+            raise VnpuError(f"The {describe(resource.key)} is quarantined: {resource.problem} Then {resource.retry}.")
         return resource.record
 
     def require(self, kind: type[R], name: str) -> R:
@@ -105,7 +94,9 @@ class Draft:
     def revise(self, resource: Resource) -> None:
         old = self.host.resources.get(resource.key)
         # Whatever first made a resource remains the only spec that may prune it.
-        resource = replace(resource, origin=old.origin if old else self.origin)
+        resource = replace(
+            resource, origin=old.origin if old else None if resource.record.kind == "setup" else self.origin
+        )
         if resource.key in self._resources:
             self._count(self._resources[resource.key].record, -1)
         self._wanted[resource.key] = resource
@@ -136,6 +127,7 @@ class Draft:
             create=tuple(new for key, new in self._wanted.items() if key not in before),
             update=tuple(new for key, new in self._wanted.items() if key in before and new != before[key]),
             delete=tuple(self._removed),
+            kept=tuple(key for key in self._wanted if key in before),
             warnings=tuple(dict.fromkeys(self.warnings)),
             explanation=tuple(self.explanation),
             previews=tuple(self.previews),

@@ -26,12 +26,12 @@ def _alias(name: str, settings: Settings) -> SliceSpec:
     if name not in settings.aliases:
         known = ", ".join(settings.aliases) or "none"
         raise BadInput(f"There is no PCI alias '{name}' (this host has: {known}). Add it to `aliases` in the settings.")
-    return SliceSpec("", via="passthrough", match=settings.aliases[name])
+    return SliceSpec("", match=settings.aliases[name])
 
 
 def _resource(name: str, settings: Settings) -> SliceSpec:
     if name in settings.resources:
         return settings.resources[name]
     if ids := _PCI_CLASS.fullmatch(name):
-        return SliceSpec("", via="passthrough", match=DeviceMatch(int(ids[1], 16), int(ids[2], 16)))
+        return SliceSpec("", match=DeviceMatch(int(ids[1], 16), int(ids[2], 16)))
     raise BadInput(f"This host does not say what one {name} is. Add it to `resources` in the settings.")

@@ -8,7 +8,7 @@ from vnpu.model.errors import BadInput, VnpuError
 from vnpu.model.placement import Placement
 from vnpu.model.plan import Preview, Resource, State, Step
 from vnpu.model.records import Slice, Vm, key_of
-from vnpu.model.topology import LOCAL_DISTANCE, Topology
+from vnpu.model.topology import LOCAL_DISTANCE, Topology, is_vfio
 from vnpu.planner import audit, pools
 from vnpu.planner.claims import Claims
 from vnpu.planner.draft import Draft
@@ -53,8 +53,7 @@ def _fit(draft: Draft, vm: Vm) -> None:
     if vm.placement is not None:
         vm = replace(vm, placement=pools.with_pools(draft, Claims(draft, key, vm.uuid), request, vm.placement))
     fitting = _fitting(draft, vm, request, slices, base, domain)
-    vnpus = [granted.name for granted in slices if granted.attachment.kind == "ivshmem"]
-    steps = tuple(_completed(step, fitting, vnpus) for step in draft.resource(key).steps)
+    steps = tuple(_completed(step, fitting) for step in draft.resource(key).steps)
     resource = Resource(vm, steps, tuple(key_of("slice", granted.name) for granted in slices))
     old = draft.host.resources.get(key)
     if draft.host.hypervisor.is_preview or old is None or old.steps != steps:
@@ -64,11 +63,13 @@ def _fit(draft: Draft, vm: Vm) -> None:
     draft.revise(resource)
 
 
-def _completed(step: Step, fitting: Fitting, vnpus: list[str]) -> Step:
+def _completed(step: Step, fitting: Fitting) -> Step:
     if "skeleton" in step.args:
         return Step(step.action, step.args | {"fitting": to_plain(fitting)})
     if step.args.get("order"):
-        return Step(step.action, step.args | {"order": step.args["order"] | {"cards": vnpus}})
+        vnpus = [device.slice for device in fitting.devices if device.attachment.kind == "ivshmem"]
+        real = {device.slice: device.attachment.path for device in fitting.devices if device.slice not in vnpus}
+        return Step(step.action, step.args | {"order": step.args["order"] | {"cards": vnpus, "real": real}})
     return step
 
 
@@ -78,8 +79,6 @@ def _fitting(
     topology, spec, placement = draft.host.topology, vm.spec, vm.placement
     cells = placement.cells if placement else base.cells if base else ()
     homes = {cell.node: number for number, cell in enumerate(cells) if cell.node is not None and len(cells) > 1}
-    theirs = set(domain.facts[0].hostdevs) - set(domain.facts[0].marked_devices) if domain and domain.facts else set()
-    functions = sorted(theirs.union(*(granted.attachment.functions for granted in slices)) & set(topology.functions))
     ours, sized = base is None, base is None or spec.vcpus or spec.max_vcpus
     return Fitting(
         devices=tuple(_device(draft, granted, homes) for granted in slices),
@@ -93,20 +92,35 @@ def _fitting(
         cpu_share=spec.cpu_share,
         iothreads=int(ours and bool(request.dedicated and spec.image)) if spec.iothreads is None else spec.iothreads,
         spare_ports=_SPARE_PORTS * ours if spec.spare_ports is None else spec.spare_ports,
-        bars64=tuple(bar for address in functions for bar in topology.functions[address].bars64 if slices or placement),
+        bars64=_bars(draft, slices, domain) if slices or placement else (),
         # Without it, a guest on AMD sees each thread as a core.
         topoext=topology.is_amd and placement is not None and placement.threads > 1,
         description=spec.description,
     )
 
 
+def _bars(draft: Draft, slices: list[Slice], domain: Domain | None) -> tuple[int, ...]:
+    """Of its slices, and of any device that its user gave it. A VF may not exist yet, so its card is asked."""
+    functions, now = draft.host.topology.functions, domain.facts[0] if domain and domain.facts else None
+    whole = set(now.hostdevs).difference(now.marked_devices) if now else set()
+    whole.update(address for one in slices if one.grant.via == "passthrough" for address in one.attachment.functions)
+    cards = [draft.card(one.card) for one in slices if one.grant.via != "passthrough"]
+    return (
+        *(bar for address in sorted(whole.intersection(functions)) for bar in functions[address].bars64),
+        *(bar for card in cards if card and card.address in functions for bar in functions[card.address].vf_bars64),
+    )
+
+
 def _device(draft: Draft, granted: Slice, homes: dict[int, int]) -> Device:
     card, function = draft.card(granted.card), draft.host.topology.functions.get(granted.attachment.path)
-    slot = f"vnpu-{granted.name}" if not granted.attachment.functions else granted.attachment.path
+    slot = f"vnpu-{granted.name}" if granted.attachment.kind == "ivshmem" else granted.attachment.path
     if function is not None and function.parent is None:
         slot = function.slot
     cell = homes.get(card.numa_node) if card and card.numa_node is not None else None
-    return Device(granted.name, granted.card, granted.attachment, slot, cell)
+    unbound = granted.grant.via in ("passthrough", "sriov") and not (function and is_vfio(function.driver))
+    return Device(
+        granted.name, granted.card, granted.attachment, slot, cell, unbound and draft.host.hypervisor.is_preview
+    )
 
 
 def _distances(topology: Topology, placement: Placement | None) -> tuple[tuple[int, ...], ...]:

@@ -6,19 +6,21 @@ from dataclasses import replace
 from vnpu.model import vm_files
 from vnpu.model.codec import to_plain
 from vnpu.model.domain import Domain, Facts
-from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
+from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady
 from vnpu.model.host import Host
 from vnpu.model.placement import Placement
 from vnpu.model.plan import Resource, Step
 from vnpu.model.records import Card, Grant, Vm, key_of
 from vnpu.model.spec import SliceSpec, Tuning, VmSpec
-from vnpu.model.units import format_size
+from vnpu.model.units import WHOLE, format_size
 from vnpu.planner import pools
+from vnpu.planner.capacity import refusal
 from vnpu.planner.claims import Claims
-from vnpu.planner.draft import Draft, Free
+from vnpu.planner.draft import Draft
+from vnpu.planner.free import Free
 from vnpu.planner.placement import Placer
 from vnpu.planner.request import Request, make_request
-from vnpu.planner.slices import put_slice, refusal, settled_card
+from vnpu.planner.slices import put_slice, settled_card
 from vnpu.render import edit, facts
 from vnpu.render.skeleton import skeleton
 
@@ -54,6 +56,7 @@ def put_vm(draft: Draft, spec: VmSpec, prune: bool = False, place_anew: bool = F
         fit = placer.place()
         placement = fit.placement
     for wanted, option in zip(open_slices, fit.chosen, strict=True):
+        draft.chosen_grants[wanted.name] = option.grant
         put_slice(draft, replace(wanted, card=option.card.name), key, uuid=identity)
     _check_containers(draft, spec)
     if not spec.existing:
@@ -166,7 +169,7 @@ def _steps(host: Host, vm: Vm) -> tuple[Step, ...]:
     return (
         Step("vm.disk", folder | {name: getattr(spec, name) for name in _BOOT_FILES}),
         Step("vm.payload", folder | {"cargo": to_plain(vm_files.cargo(spec)) if spec.agent else None}),
-        Step("vm.define", domain | {"skeleton": skeleton(spec, vm.uuid, path)}),
+        Step("vm.define", domain | {"skeleton": skeleton(spec, vm.uuid, path, host.hypervisor.relabels)}),
         Step("vm.start", domain | {"start": spec.start}),
         Step("vm.guest", domain | {"order": order, "folder": str(path)}),
     )
@@ -191,9 +194,13 @@ def _check_containers(draft: Draft, spec: VmSpec) -> None:
                 f"The container '{container.name}' is in a VM, so its slice needs `from:` with one of "
                 f"the VM's slices: {', '.join(held) or 'it has none'}."
             )
-        if parent.attachment.kind != "ivshmem":
-            raise VnpuError(f"The slice '{parent.name}' is a real card, which vnpu cannot yet hand on in a guest.")
-        grant = draft.drivers[card.driver].carve(card, container.slice, parent.grant.memory)
+        wanted = container.slice
+        if card.offers and parent.grant.via == "passthrough":
+            continue  # Only the guest's driver can say how it may be cut.
+        if card.offers and wanted == SliceSpec(wanted.name, parent=parent.name):
+            grant = replace(parent.grant, share=WHOLE)
+        else:
+            grant = draft.drivers[card.driver].carve(card, wanted, parent.grant.memory, "container/")[0]
         free = Free.left_of(parent.grant.memory, cut[parent.name])
         if not free.covers(grant):
             raise refusal(container.slice.name, grant, f"slice '{parent.name}'", free)

@@ -1,6 +1,7 @@
 """Checks of the host, each with its fix. They change nothing."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 import pwd
@@ -14,8 +15,10 @@ from vnpu.host import machine, sandbox, sysfs, tools
 from vnpu.ledger.store import Ledger
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.layout import Layout
-from vnpu.model.plan import State
+from vnpu.model.plan import Resource, State
 from vnpu.model.records import describe
+from vnpu.provision import doctor_hardware as hardware
+from vnpu.provision.doctor_hardware import Drawback
 from vnpu.runtimes import domains
 
 _OLDEST_LIBVIRT, _OLDEST_QEMU, _OLDEST_PODMAN = (9, 0), (7, 2), (4, 3)
@@ -27,11 +30,8 @@ class Finding(NamedTuple):
     detail: str
 
 
-class _Drawback(Exception):
-    pass
-
-
 def examine(layout: Layout, uri: str) -> list[Finding]:
+    topology = functools.cache(lambda: sysfs.read_topology(layout.sysfs))
     checks: dict[str, Callable[[], str]] = {
         "engine": _engine,
         "sandbox": _sandbox,
@@ -42,6 +42,11 @@ def examine(layout: Layout, uri: str) -> list[Finding]:
         "disk-tools": lambda: ", ".join(tools.require(tool) for tool in ("qemu-img", "mksquashfs")),
         "podman": _podman,
         "confinement": lambda: _confinement(layout),
+        "iommu": lambda: hardware.iommu(topology()),
+        "modules": lambda: hardware.modules(layout, topology()),
+        "groups": lambda: hardware.groups(topology()),
+        "memlock": lambda: hardware.memlock(topology()),
+        "boot": lambda: hardware.boot(layout, bool(_resources(layout))),
     }
     return [_run(name, check) for name, check in checks.items()]
 
@@ -49,7 +54,7 @@ def examine(layout: Layout, uri: str) -> list[Finding]:
 def _run(name: str, check: Callable[[], str]) -> Finding:
     try:
         return Finding(name, "ok", check())
-    except _Drawback as drawback:
+    except Drawback as drawback:
         return Finding(name, "warning", str(drawback))
     except VnpuError as error:
         return Finding(name, "fail", str(error))
@@ -58,7 +63,7 @@ def _run(name: str, check: Callable[[], str]) -> Finding:
 def _at_least(name: str, found: tuple[int, ...], oldest: tuple[int, int]) -> str:
     text = f"{name} {'.'.join(map(str, found))}"
     if found < oldest:
-        raise _Drawback(f"{text} is older than any that vnpu is tested with. Upgrade to {oldest[0]}.{oldest[1]}.")
+        raise Drawback(f"{text} is older than any that vnpu is tested with. Upgrade to {oldest[0]}.{oldest[1]}.")
     return text
 
 
@@ -76,16 +81,20 @@ def _sandbox() -> str:
 def _cpus(layout: Layout) -> str:
     count = len(sysfs.online_cpus(layout.sysfs))
     if count < 2:
-        raise _Drawback("With one CPU, VMs overlap an emulated card. Use two or more for steady shares.")
+        raise Drawback("With one CPU, VMs overlap an emulated card. Use two or more for steady shares.")
     return f"{count} online"
 
 
-def _ledger(layout: Layout) -> str:
+def _resources(layout: Layout) -> dict[str, Resource]:
     with contextlib.closing(Ledger(layout.state, writable=False)) as ledger:
-        resources = ledger.resources()
+        return ledger.resources()
+
+
+def _ledger(layout: Layout) -> str:
+    resources = _resources(layout)
     for resource in resources.values():
         if resource.state == State.QUARANTINED:
-            raise NotReady(f"The {describe(resource.key)} is quarantined: {resource.problem} Delete it again.")
+            raise NotReady(f"The {describe(resource.key)} is quarantined: {resource.problem} Then {resource.retry}.")
     return f"{len(resources)} resources in {layout.state}"
 
 
@@ -102,14 +111,14 @@ def _libvirt(uri: str) -> str:
 
 def _kvm() -> str:
     if machine.is_root() and os.path.exists("/dev/kvm") and not os.stat("/dev/kvm").st_mode & stat.S_IWGRP:
-        raise _Drawback(
+        raise Drawback(
             "Only root may open /dev/kvm, so VMs are emulated, and a libvirtd that sees it is very slow. "
             "Give it to the group kvm with mode 660, as udev does, and restart libvirtd."
         )
     if not machine.has_kvm():
-        raise _Drawback("VMs are emulated, and slow. Turn on virtualization in the firmware or the outer hypervisor.")
+        raise Drawback("VMs are emulated, and slow. Turn on virtualization in the firmware or the outer hypervisor.")
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
-        raise _Drawback("This user cannot open /dev/kvm, so its VMs are emulated. Join the group kvm.")
+        raise Drawback("This user cannot open /dev/kvm, so its VMs are emulated. Join the group kvm.")
     return "VMs run at full speed"
 
 
@@ -118,14 +127,14 @@ def _podman() -> str:
     if not machine.is_root():
         user, ranges = pwd.getpwuid(os.geteuid()).pw_name, Path("/etc/subuid")
         if not ranges.exists() or not re.search(rf"^({re.escape(user)}|{os.geteuid()}):", ranges.read_text(), re.M):
-            raise _Drawback(f"{user} has no range in /etc/subuid, which most images need. See `usermod --add-subuids`.")
+            raise Drawback(f"{user} has no range in /etc/subuid, which most images need. See `usermod --add-subuids`.")
     return _at_least("podman", tuple(map(int, version[:3])), _OLDEST_PODMAN)
 
 
 def _confinement(layout: Layout) -> str:
     enforcing = layout.sysfs / "fs/selinux/enforce"
     if enforcing.exists() and enforcing.read_text().strip() == "1":
-        raise _Drawback(
+        raise Drawback(
             "SELinux is enforcing, and vnpu has no policy for it yet. If a VM or container cannot reach its "
             "slice, `ausearch -m avc -ts recent | audit2allow` shows the rules that it needs."
         )

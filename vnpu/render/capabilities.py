@@ -26,7 +26,8 @@ def read_topology(capabilities: str, node_devices: Iterable[str] = ()) -> Topolo
     banks = [
         Cache(integer(b, "level"), xml.size(b, "size"), xml.ids(b, "cpus")) for b in root.findall("host/cache/bank")
     ]
-    found = (_function(xml.parse(device, "device"), nodes) for device in node_devices)
+    devices = [xml.parse(device, "device") for device in node_devices]
+    found = (_function(device, nodes) for device in devices)
     return Topology(
         arch=root.findtext("host/cpu/arch") or "unknown",
         cores=tuple(cores),
@@ -35,6 +36,7 @@ def read_topology(capabilities: str, node_devices: Iterable[str] = ()) -> Topolo
         caches=tuple(bank for bank in banks if bank.cpus and bank.cpus not in cores),
         functions={f.address: f for f in sorted(filter(None, found), key=lambda f: (len(f.address), f.address))},
         is_amd=root.findtext("host/cpu/vendor") in ("AMD", "Hygon"),
+        mdevs=dict(filter(None, map(_mdev, devices))),
     )
 
 
@@ -47,6 +49,14 @@ def _node(cell: Element, online: set[int]) -> Node:
         {integer(other, "id"): integer(other, "value") for other in cell.findall("distances/sibling")},
         tuple(PagePool(*pool) for pool in pools[1:]),  # The smallest is the ordinary page.
     )
+
+
+def _mdev(device: Element) -> tuple[str, str] | None:
+    """Old libvirt gives the UUID only in the name, and newer ones append the parent's address to that."""
+    if device.find("capability[@type='mdev']") is None:
+        return None
+    from_name = "-".join((device.findtext("name") or "").split("_")[1:6])
+    return device.findtext("capability/uuid") or from_name, device.findtext("parent") or ""
 
 
 def _function(device: Element, nodes: tuple[Node, ...]) -> PciFunction | None:

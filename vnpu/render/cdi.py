@@ -6,6 +6,7 @@ from typing import Any
 from vnpu.wire.sockets import DEVICES_FOLDER
 
 RUNTIME_FOLDER = "/opt/vnpu/runtime"
+STATE_FILE = "state"  # In a slice's folder, where `vnpu watch` tells its owner of a failure.
 _VERSION = "0.5.0"  # Older engines refuse a version that they do not know.
 
 
@@ -21,12 +22,22 @@ def mounts(socket_folder: Path, package_folder: Path) -> dict[str, str]:
 
 
 def device_file(cdi_name: str, socket_folder: Path, package_folder: Path) -> dict[str, Any]:
+    edits = {"env": [f"PYTHONPATH={RUNTIME_FOLDER}"], "mounts": _read_only(mounts(socket_folder, package_folder))}
+    return _file(cdi_name, edits)
+
+
+def nodes_file(cdi_name: str, folder: Path, nodes: dict[str, str], files: tuple[str, ...]) -> dict[str, Any]:
+    """For a real card: its device nodes, its driver's files, and the folder where its state is told."""
+    shown = {str(DEVICES_FOLDER / folder.name): str(folder), **{file: file for file in files}}
+    devices = [{"path": path, "hostPath": source} for path, source in nodes.items()]
+    return _file(cdi_name, {"deviceNodes": devices, "mounts": _read_only(shown)})
+
+
+def _read_only(sources: dict[str, str]) -> list[dict[str, Any]]:
+    options = ["bind", "ro", "nosuid", "nodev"]
+    return [{"hostPath": source, "containerPath": target, "options": options} for target, source in sources.items()]
+
+
+def _file(cdi_name: str, edits: dict[str, Any]) -> dict[str, Any]:
     kind, _, name = cdi_name.partition("=")
-    edits = {
-        "env": [f"PYTHONPATH={RUNTIME_FOLDER}"],
-        "mounts": [
-            {"hostPath": source, "containerPath": target, "options": ["bind", "ro", "nosuid", "nodev"]}
-            for target, source in mounts(socket_folder, package_folder).items()
-        ],
-    }
     return {"cdiVersion": _VERSION, "kind": kind, "devices": [{"name": name, "containerEdits": edits}]}

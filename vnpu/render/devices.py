@@ -12,7 +12,7 @@ from vnpu.render.xml import VNPU, Element
 
 
 class Unit(NamedTuple):
-    """What fills one slot of the guest: a vNPU, or the functions of one card."""
+    """What fills one slot of the guest: a vNPU, an mdev, or the functions of one card."""
 
     kind: str
     members: tuple[str, ...]
@@ -36,6 +36,8 @@ def wanted(root: Element, devices: Iterable[Device], ours: Iterable[Unit]) -> di
 def elements_of(root: Element, unit: Unit) -> list[Element]:
     if unit.kind == "pci":
         return [device for address, device in facts.hostdevs(root).items() if address in unit.members]
+    if unit.kind == "mdev":
+        return [device for uuid, device in facts.mdevs(root).items() if uuid in unit.members]
     return [device for device in root.findall("devices/shmem") if device.get("name") in unit.members]
 
 
@@ -49,11 +51,11 @@ def check_hot_pluggable(root: Element, unit: Unit) -> None:
 
 def add(editor: Editor, unit: Unit, device: Device, live: bool) -> list[Element]:
     if elements_of(editor.root, unit):
-        raise BadInput(f"The domain has a <shmem> named '{unit.members[0]}' already. Give the slice another name.")
+        raise BadInput(f"The domain has a device named '{unit.members[0]}' already. Give the slice another name.")
     bus, slot = PciBus(editor).place(device.cell, live)
     parent = editor.section("devices")
     if unit.kind != "pci":
-        append_address(_vnpu(parent, unit.members[0], device), bus, slot)
+        append_address((_mdev if unit.kind == "mdev" else _vnpu)(parent, unit.members[0], device), bus, slot)
         return elements_of(editor.root, unit)
     for place, address in enumerate(unit.members):
         # Drivers look for their other functions by number. A guest scans only slots that have a function 0.
@@ -70,9 +72,15 @@ def _vnpu(parent: Element, name: str, device: Device) -> Element:
     return element
 
 
+def _mdev(parent: Element, uuid: str, _: Device) -> Element:
+    element = append(parent, "hostdev", mode="subsystem", type="mdev", managed="no", model="vfio-pci")
+    append(append(element, "source"), "address", uuid=uuid)
+    return element
+
+
 def _hostdev(parent: Element, address: str, device: Device) -> Element:
     # Never raw QEMU arguments: libvirt raises the locked-memory limit only for devices that it knows of.
-    element = append(parent, "hostdev", mode="subsystem", type="pci", managed="yes")
+    element = append(parent, "hostdev", mode="subsystem", type="pci", managed="yes" if device.managed else "no")
     append(element, "driver", name="vfio")
     parts = dict(zip(("domain", "bus", "slot", "function"), address.replace(".", ":").split(":"), strict=True))
     append(append(element, "source"), "address", **{name: f"0x{value}" for name, value in parts.items()})

@@ -51,7 +51,7 @@ def of(root: Element) -> Facts:
         quota=(quota, integer(root.find("cputune/period"), None, 0) or _DEFAULT_PERIOD) if quota > 0 else None,
         hard_limit=xml.size(root.find("memtune/hard_limit")),
         hostdevs={address: _guest_slot(device) for address, device in hostdevs(root).items()},
-        mdevs=len(root.findall("devices/hostdev[@type='mdev']")),
+        mdevs=tuple(mdevs(root)),
         has_iommu=root.find("devices/iommu") is not None,
         has_balloon=root.find("devices/memballoon[@model='none']") is None,
         has_topoext=root.find("cpu/feature[@name='topoext']") is not None,
@@ -75,6 +75,23 @@ def hostdevs(root: Element) -> dict[str, Element]:
             if (address := device.find(address_path)) is not None:
                 found[xml.pci_address(address)] = device
     return found
+
+
+def mdevs(root: Element) -> dict[str, Element]:
+    devices = root.findall("devices/hostdev[@type='mdev']")
+    return {address.get("uuid", ""): device for device in devices for address in device.findall("source/address")}
+
+
+def port_address(root: Element, member: str) -> str:
+    """Where the guest sees the root port of a host function or mdev. The device's own bus number is the firmware's."""
+
+    def controller_of(device: Element) -> Element:
+        bus = integer(device.find("address"), "bus", 0)
+        return root.findall(f"devices/controller[@type='pci'][@index='{bus}']")[0]
+
+    port = controller_of((hostdevs(root) | mdevs(root))[member])
+    bus, address = integer(controller_of(port).find("target"), "busNr", 0), port.find("address")
+    return f"0000:{bus:02x}:{integer(address, 'slot'):02x}.{integer(address, 'function')}"
 
 
 def is_efi(root: Element) -> bool:

@@ -11,7 +11,7 @@ from vnpu.render.pci_bus import PciBus, append_address
 from vnpu.render.xml import Element
 
 
-def skeleton(spec: VmSpec, uuid: str, folder: Path) -> str:
+def skeleton(spec: VmSpec, uuid: str, folder: Path, relabels: bool) -> str:
     """The spec's `arch`, `virt_type`, `iommu` and `agent` must have been settled."""
     domain = etree.Element("domain", type=str(spec.virt_type))
     append(domain, "name", spec.name)
@@ -20,7 +20,7 @@ def skeleton(spec: VmSpec, uuid: str, folder: Path) -> str:
     _processor(domain, spec)
     append(domain, "clock", offset="utc")
     devices = append(domain, "devices")
-    virtio = _disks(devices, spec, folder)
+    virtio = _disks(devices, spec, folder, relabels)
     append(devices, "controller", type="usb", model="none")
     virtio.append(append(devices, "controller", type="virtio-serial", index=0))
     append(append(devices, "serial", type="pty"), "log", file=folder / vm_files.CONSOLE_LOG, append="off")
@@ -66,12 +66,13 @@ def _processor(domain: Element, spec: VmSpec) -> None:
         append(append(domain, "cpu", mode="custom", check="none"), "model", model, fallback="allow")
 
 
-def _disks(devices: Element, spec: VmSpec, folder: Path) -> list[Element]:
+def _disks(devices: Element, spec: VmSpec, folder: Path, relabels: bool) -> list[Element]:
     def disk(name: str, disk_format: str, target: str) -> Element:
         element = append(devices, "disk", type="file", device="disk")
         append(element, "driver", name="qemu", type=disk_format)
-        # vnpu has set the owners. libvirt would also take over the user's image beneath the overlay.
-        append(append(element, "source", file=folder / name), "seclabel", model="dac", relabel="no")
+        source = append(element, "source", file=folder / name)
+        if relabels:  # vnpu has set the owners. libvirt would also take over the user's image beneath the overlay.
+            append(source, "seclabel", model="dac", relabel="no")
         append(element, "target", dev=target, bus="virtio")
         return element
 

@@ -76,7 +76,7 @@ def check_local(uri: str) -> None:
 
 def assumed_hypervisor(uri: str) -> Hypervisor:
     """For plans that are made without asking libvirt."""
-    return Hypervisor(uri, machine.has_kvm(), (os.geteuid(), os.getegid()))
+    return Hypervisor(uri, machine.has_kvm(), (os.geteuid(), os.getegid()), "/session" not in uri)
 
 
 def observe(uri: str) -> Hypervisor:
@@ -85,16 +85,19 @@ def observe(uri: str) -> Hypervisor:
     with explained("describe the host"):
         capabilities = xml.parse(connection(uri).getCapabilities(), "capabilities")
     kvm = capabilities.find("guest/arch/domain[@type='kvm']") is not None
+    has_dac = capabilities.find("host/secmodel[model='dac']") is not None
     label = capabilities.findtext("host/secmodel[model='dac']/baselabel")
     user, group = map(int, label.split(":")) if label and machine.is_root() else (os.geteuid(), os.getegid())
-    return Hypervisor(uri, kvm and (is_remote(uri) or machine.has_kvm()), (user, group), read_all(uri))
+    return Hypervisor(uri, kvm and (is_remote(uri) or machine.has_kvm()), (user, group), has_dac, read_all(uri))
 
 
 def topology_of(uri: str) -> Topology:
     from vnpu.render import capabilities
 
     with explained("describe the host"):
-        devices = connection(uri).listAllDevices(bindings().VIR_CONNECT_LIST_NODE_DEVICES_CAP_PCI_DEV)
+        devices = connection(uri).listAllDevices(
+            bindings().VIR_CONNECT_LIST_NODE_DEVICES_CAP_PCI_DEV | bindings().VIR_CONNECT_LIST_NODE_DEVICES_CAP_MDEV
+        )
         return capabilities.read_topology(connection(uri).getCapabilities(), [one.XMLDesc() for one in devices])
 
 
@@ -177,10 +180,11 @@ def undefine(args: Args, _: None) -> None:
 
 
 def start(args: Args) -> None:
-    domain = require(args["uri"], args["uuid"])
-    with explained(f"start '{domain.name()}'"):
-        if args["start"] and not domain.isActive():
-            domain.create()
+    if args["start"]:
+        domain = require(args["uri"], args["uuid"])
+        with explained(f"start '{domain.name()}'"):
+            if not domain.isActive():
+                domain.create()
 
 
 def stop(args: Args, _: None = None) -> None:

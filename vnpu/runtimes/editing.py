@@ -18,6 +18,8 @@ _NO_QUOTA = -1
 
 def fit(args: Args) -> None:
     """Give a domain its fitting. With a skeleton, define the domain if it does not exist."""
+    if args["fitting"] is None:  # The domain was removed behind vnpu's back.
+        return
     uri, fitting, skeleton = args["uri"], from_plain(Fitting, args["fitting"]), args["skeleton"]
     domain = (domains.find if skeleton else domains.require)(uri, args["uuid"])
     if domain is None:

@@ -103,6 +103,14 @@ class Guest:
             field(row, "name", str)
         return rows
 
+    def ports_of(self, devices: dict[str, str]) -> dict[str, str]:
+        """For each slice of a real card, the root port behind which the guest will find it."""
+        from vnpu.render import facts, xml
+
+        with domains.explained("read the domain"):
+            root = xml.parse(self._domain.XMLDesc(), "domain")
+        return {name: facts.port_address(root, member) for name, member in devices.items()}
+
     def set_up(self, order: Document) -> None:
         request = documents.encode({"version": vm_files.GUEST_PROTOCOL, **order})
         self._succeeded(self.run(["sh", "-c", _BOOTSTRAP], request, _SET_UP_TIMEOUT))
@@ -131,7 +139,7 @@ def set_up(args: Args) -> None:
         guest = Guest(args["uri"], args["uuid"])
         if guest.running:
             guest.wait_for_boot(Path(args["folder"], vm_files.CONSOLE_LOG))
-            guest.set_up(args["order"])
+            guest.set_up(args["order"] | {"ports": guest.ports_of(args["order"]["real"])})
 
 
 def _output(state: Document, key: str) -> bytes:

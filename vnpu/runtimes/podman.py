@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from vnpu.host import machine, tools
+from vnpu.host import cdi_files, machine, tools
 from vnpu.host.daemons import PACKAGE_FOLDER
 from vnpu.model.codec import from_plain
 from vnpu.model.errors import BadInput, NotFound, VnpuError
@@ -144,9 +144,15 @@ def _spec_options(spec: ContainerSpec) -> list[str]:
 
 
 def _slice_options(attachment: Attachment, python_path: str | None) -> list[str]:
-    if machine.is_root() and not python_path:
+    if machine.is_root() and not (python_path and attachment.kind == "socket"):
         return [f"--device={attachment.cdi_name}"]
     # The same edits as flags: podman 4 reads only root's CDI folders, and CDI would replace PYTHONPATH.
+    if attachment.kind == "devices":
+        edits = cdi_files.read(Path(attachment.path))["devices"][0]["containerEdits"]
+        return [
+            *(f"--device={node['hostPath']}:{node['path']}" for node in edits["deviceNodes"]),
+            *(f"--volume={mount['hostPath']}:{mount['containerPath']}:ro" for mount in edits["mounts"]),
+        ]
     mounts = cdi.mounts(Path(attachment.path).parent, PACKAGE_FOLDER)
     return [
         *(f"--volume={source}:{target}:ro" for target, source in mounts.items()),

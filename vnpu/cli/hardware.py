@@ -1,0 +1,150 @@
+"""Commands about real cards, and about keeping a host as its ledger says."""
+
+import json
+import logging
+import os
+from pathlib import Path
+
+import click
+
+from vnpu.cli import common
+from vnpu.cli.common import Target
+from vnpu.host import kernel, tools
+from vnpu.manager import hardware
+from vnpu.model.errors import NotReady, VnpuError
+from vnpu.model.plan import Plan, Resource
+from vnpu.model.records import describe
+from vnpu.runtimes import domains
+
+
+@click.command("template-list")
+@click.argument("card")
+@common.as_json
+@click.pass_obj
+def template_list(target: Target, card: str, as_json: bool) -> None:
+    """List a real card's fixed sizes, with how many more of each would fit.
+
+    \b
+    vnpu template-list 0000:81:00.0
+    """
+    rows = hardware.templates(target.manager(), card)
+    common.print_rows(rows, as_json, "name", "via", "share", "memory", "fits", "problem")
+
+
+@click.command("host-mode")
+@click.argument("mode", required=False, type=click.Choice(["container", "vm"], case_sensitive=False))
+@common.dry_run
+@common.as_json
+@click.pass_obj
+def host_mode(target: Target, mode: str | None, dry_run: bool, as_json: bool) -> None:
+    """Show or set whom this host's Ascend cards are cut for. `restore` brings it back after a reboot.
+
+    \b
+    vnpu host-mode vm
+    """
+    if mode is not None:
+        common.print_plan(hardware.set_host_mode(target.manager(dry_run), mode), as_json, dry_run)
+    else:
+        mode = hardware.host_mode(target.manager())
+        click.echo(json.dumps({"mode": mode}) if as_json else mode)
+
+
+@click.command("card-disable")
+@click.argument("card")
+@common.dry_run
+@common.as_json
+@click.pass_obj
+def disable(target: Target, card: str, dry_run: bool, as_json: bool) -> None:
+    """Take a card out of the pool. Its slices go on working, and it gets no new one."""
+    common.print_plan(hardware.disable(target.manager(dry_run), card), as_json, dry_run)
+
+
+@click.command("card-enable")
+@click.argument("card")
+@common.dry_run
+@common.as_json
+@click.pass_obj
+def enable(target: Target, card: str, dry_run: bool, as_json: bool) -> None:
+    """Put a card back into the pool, first rescanning the bus if it is missing or has failed."""
+    common.print_plan(hardware.enable(target.manager(dry_run), card), as_json, dry_run)
+
+
+@click.command("restore")
+@click.option(
+    "--wait", type=click.FloatRange(0), default=0, metavar="SECONDS", help="For drivers that are still loading."
+)
+@common.dry_run
+@common.as_json
+@click.pass_obj
+def restore(target: Target, wait: float, dry_run: bool, as_json: bool) -> None:
+    """After a reboot, bring back the vendor's mode, VFs, bindings, mdevs and emulated cards. It never calls libvirt."""
+    domains.check_local(target.uri)
+    manager = target.manager(dry_run, recover=False)
+    upkeep, failed = manager.upkeep, dict[str, str]()
+    restored: list[Resource] = list(upkeep.without_daemons())
+
+    def attempt() -> bool:
+        nonlocal failed
+        back, failed = upkeep.restore()
+        restored.extend(back)
+        return not failed
+
+    if dry_run:
+        restored += [resource for resource in upkeep.on_hardware() if not upkeep.holds(resource)]
+    else:
+        manager.journal.recover(without_libvirt=True)
+        upkeep.revive()
+        kernel.wait_until(attempt, wait, pause=2)
+        failed |= {resource.key: "See the warning above." for resource in upkeep.without_daemons()}
+    common.print_plan(Plan(update=tuple(one for one in restored if one.key not in failed)), as_json, dry_run)
+    if failed:
+        raise NotReady("\n".join(f"Cannot bring back the {describe(key)}: {why}" for key, why in failed.items()))
+
+
+@click.command("watch")
+@click.option("--interval", type=click.FloatRange(0.1), default=30, show_default=True, help="Seconds between checks.")
+@common.as_json
+@click.pass_obj
+def watch(target: Target, interval: float, as_json: bool) -> None:
+    """Follow cards as they come, go and fail. Tells each slice's owner, and prints a line."""
+    from vnpu.manager.watch import Watcher, events
+
+    def tell(event: dict[str, object]) -> None:
+        click.echo(
+            json.dumps(event) if as_json else f"slice '{event['slice']}' is {event['state']}. {event['problem'] or ''}"
+        )
+
+    domains.check_local(target.uri)
+    watcher = Watcher(tell)
+    for appeared in events(interval):
+        try:
+            manager = target.manager()
+            try:
+                watcher.look(manager, appeared)
+            finally:
+                manager.ledger.close()
+        except VnpuError as error:
+            logging.warning("%s", error)
+        domains.connection.cache_clear()  # libvirt may be restarted before the next look.
+
+
+@click.command("install-units")
+@click.option("--folder", type=click.Path(file_okay=False, path_type=Path), help="Only write them, into this folder.")
+@common.dry_run
+@common.as_json
+@click.pass_obj
+def install_units(target: Target, folder: Path | None, dry_run: bool, as_json: bool) -> None:
+    """Install and enable the systemd units that run `restore` before libvirt starts, and `watch`."""
+    from vnpu.provision import units
+
+    if folder is None and not (os.geteuid() == 0 and os.path.isdir("/run/systemd/system")):
+        raise NotReady("This takes root and systemd. Otherwise run `vnpu restore` at boot, before libvirt starts.")
+    texts = {(folder or units.FOLDER) / name: text for name, text in units.texts(target.layout).items()}
+    stale = {path: text for path, text in texts.items() if not path.exists() or path.read_text() != text}
+    for path, text in {} if dry_run else stale.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    if folder is None and not dry_run:
+        tools.run("systemctl", "enable", "--now", *(path.name for path in texts))
+    lines = [f"{'Would write' if dry_run else 'Wrote'} {path}" for path in stale] or ["Nothing to change"]
+    click.echo(json.dumps({"changed": bool(stale)}) if as_json else "\n".join(lines))

@@ -1,0 +1,134 @@
+"""Binding a PCI function to VFIO, resetting it between tenants, and giving it back to its own driver."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from vnpu.drivers import device_nodes, vf_count
+from vnpu.drivers.mechanism import change_of_card, check_card, device_folder, on_card
+from vnpu.host import kernel, sysfs
+from vnpu.model.errors import NotReady, VnpuError
+from vnpu.model.host import Host
+from vnpu.model.plan import Action, Args, Resource, Step
+from vnpu.model.records import Card, Setup
+from vnpu.model.topology import is_vfio
+
+log = logging.getLogger(__name__)
+DRIVER = "vfio-pci"
+_HARMLESS_IN_A_GROUP = (None, "pci-stub", "pcieport")
+
+
+def binding(host: Host, card: Card, address: str, needs: tuple[str, ...] = ()) -> Resource:
+    """A VF is known by its card. Any other function is known by its own identity."""
+    function = host.topology.functions.get(address)
+    known_by = {"card": address, "identity": function.identity} if function and not function.parent else {}
+    step = Step("vfio.bind", on_card(host, card) | known_by | {"address": address})
+    return Resource(Setup(f"vfio-{address}", card.name, DRIVER), (step,), needs)
+
+
+def tenancy(host: Host, card: Card, functions: tuple[str, ...], owner: str | None) -> Step:
+    return Step("vfio.tenancy", on_card(host, card) | {"functions": list(functions), "owner": owner})
+
+
+def _driver(folder: Path) -> str | None:
+    return sysfs.link_name(folder / "driver")
+
+
+def _override(folder: Path) -> str:
+    return sysfs.text(folder / "driver_override").replace("(null)", "")
+
+
+def _found(args: Args) -> dict[str, Any]:
+    folder = device_folder(args, args["address"])
+    return {"driver": _driver(folder), "override": _override(folder), "vfs": vf_count.current(folder)}
+
+
+def _is_bound(args: Args) -> bool:
+    return not change_of_card(args) and is_vfio(_driver(device_folder(args, args["address"])))
+
+
+def _bind(args: Args) -> None:
+    root, address = Path(args["sysfs"]), args["address"]
+    folder = device_folder(args, address)
+    check_card(args)
+    if not (folder / "iommu_group").exists():
+        raise NotReady(f"The device {address} is in no IOMMU group. Turn the IOMMU on; `vnpu doctor` says how.")
+    device_nodes.check_unused(root, address)
+    if is_vfio(_driver(folder)):
+        return
+    for module in ("vfio_pci", "vfio_iommu_type1"):
+        kernel.load_module(root, module)
+    if not (root / "bus/pci/drivers" / DRIVER).exists():
+        raise NotReady(f"The kernel has no {DRIVER} driver. Install its modules, and run `modprobe {DRIVER}`.")
+    vf_count.set_count(root, address, 0)  # Unbinding would take them away unasked, and unchecked.
+    # First, so that no other driver can take the device once it is free.
+    kernel.write(folder / "driver_override", DRIVER)
+    if _driver(folder):
+        kernel.write(folder / "driver/unbind", address)
+    kernel.write(root / "bus/pci/drivers_probe", address)
+    if _driver(folder) != DRIVER:
+        raise VnpuError(f"{DRIVER} did not take the device {address}. `dmesg` has the kernel's reason.")
+    kernel.settle(root)
+
+
+def _give_back(args: Args, found: dict[str, Any]) -> None:
+    root, address = Path(args["sysfs"]), args["address"]
+    folder = device_folder(args, address)
+    if change_of_card(args) or not folder.exists() or is_vfio(found["driver"]):
+        return
+    if _override(folder) != found["override"]:
+        kernel.write(folder / "driver_override", found["override"])
+    if _driver(folder) == DRIVER:
+        device_nodes.check_unused(root, address)
+        kernel.write(folder / "driver/unbind", address)
+    if found["driver"] and not _driver(folder) and not sysfs.has_failed(folder):
+        try:
+            kernel.write(root / "bus/pci/drivers" / found["driver"] / "bind", address)
+        except OSError as error:
+            raise VnpuError(f"{found['driver']} did not take {address} back: {error.strerror}. See `dmesg`.") from error
+        kernel.settle(root)
+    if found["vfs"] and _driver(folder) and not vf_count.current(folder):
+        vf_count.set_count(root, address, found["vfs"])
+
+
+def _change_tenant(args: Args) -> None:
+    if args["owner"] is None:
+        _reset(args)
+        return
+    check_card(args)
+    for address in args["functions"]:
+        folder = device_folder(args, address)
+        if not is_vfio(_driver(folder)):
+            continue
+        for other in (folder / "iommu_group/devices").glob("*"):
+            is_bridge = sysfs.text(other / "class").startswith("0x06")
+            if not (is_bridge or is_vfio(_driver(other)) or _driver(other) in _HARMLESS_IN_A_GROUP):
+                raise VnpuError(
+                    f"{address} shares its IOMMU group with {other.name}, which {_driver(other)} drives, and a "
+                    "group can only be handed over whole. Move the card to a slot with ACS."
+                )
+        if not (folder / "reset").exists():
+            log.warning("%s cannot be reset, so one tenant's state may reach the next.", address)
+
+
+def _reset(args: Args, _: None = None) -> None:
+    """Only while VFIO has the function and no guest does."""
+    for address in () if change_of_card(args) else args["functions"]:
+        folder = device_folder(args, address)
+        if (
+            is_vfio(_driver(folder))
+            and (folder / "reset").exists()
+            and not device_nodes.user_of(Path(args["sysfs"]), address)
+        ):
+            try:
+                kernel.write(folder / "reset", 1)
+            except OSError as error:
+                log.warning("Cannot reset %s: %s.", address, error.strerror)
+            if sysfs.has_failed(folder):
+                log.warning("%s did not survive its reset, and will not be handed out again.", address)
+
+
+ACTIONS = {
+    "vfio.bind": Action("binding it to VFIO", _bind, _give_back, _found, _is_bound),
+    "vfio.tenancy": Action("readying it for its tenant", _change_tenant, _reset),
+}

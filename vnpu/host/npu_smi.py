@@ -1,0 +1,127 @@
+"""Huawei's npu-smi: running it, and reading what it prints."""
+
+import itertools
+import re
+from typing import NamedTuple
+
+from vnpu.host import tools
+from vnpu.host.vendor_output import linked_pairs, table_rows, unknown_layout
+from vnpu.model.errors import VnpuError
+from vnpu.model.units import parse_address
+
+MODES = {"container": "0", "vm": "1"}
+_TIMEOUT = 120
+
+
+class Chip(NamedTuple):
+    npu: int  # With `chip`, what npu-smi's -i and -c take.
+    chip: int
+    device: int | None  # The N of /dev/davinciN, where this listing shows it.
+    address: str
+    name: str
+    health: str
+
+
+class Usage(NamedTuple):
+    total: dict[str, int]  # Its free figures leave out what the chip keeps for itself, and so mislead.
+    vnpus: dict[int, str]  # Each one's template, by id.
+    busy: frozenset[int]  # A container is using these. The others may well have an owner.
+
+
+def run(*arguments: object) -> str:
+    done = tools.run("npu-smi", *map(str, arguments), timeout=_TIMEOUT, check=False)
+    return done.stdout + done.stderr
+
+
+def change(*arguments: object) -> None:
+    check_success(run("set", "-t", *arguments), " ".join(map(str, arguments)))
+
+
+def check_success(output: str, action: str) -> None:
+    """A failure is often free text on standard output, with any exit status."""
+    if not re.search(r"Status\s*:\s*OK", output):
+        raise VnpuError(f"`npu-smi set -t {action}` failed: {' '.join(tools.last_lines(output).split())}")
+
+
+def mode() -> str:
+    output = run("info", "-t", "vnpu-mode")
+    match = re.search(r"vnpu-mode\s*:\s*(docker|vm)\b", output, re.IGNORECASE)
+    if not match:
+        raise unknown_layout("npu-smi info -t vnpu-mode", output)
+    return "vm" if match[1].lower() == "vm" else "container"
+
+
+def chips() -> list[Chip]:
+    """Each with its device number."""
+    found = parse_info(run("info"))
+    numbers = parse_mapping(run("info", "-m")) if any(chip.device is None for chip in found) else {}
+    return [chip._replace(device=numbers.get((chip.npu, chip.chip), chip.device)) for chip in found]
+
+
+def usage(npu: int, chip: int) -> Usage:
+    return parse_usage(run("info", "-t", "info-vnpu", "-i", npu, "-c", chip))
+
+
+def parse_info(output: str) -> list[Chip]:
+    lines = [[cell.split() for cell in line.split("|")[1:-1]] for line in output.splitlines() if line.startswith("|")]
+    found = []
+    for above, line in itertools.pairwise(lines):
+        address = parse_address(line[1][0]) if len(line) > 2 and line[1] else None
+        if address is not None:
+            if len(above) < 2 or len(above[0]) < 2 or not line[0] or not "".join([above[0][0], *line[0]]).isdecimal():
+                raise unknown_layout("npu-smi info", output)
+            device = int(line[0][1]) if len(line[0]) > 1 else None
+            found.append(Chip(int(above[0][0]), int(line[0][0]), device, address, above[0][1], " ".join(above[1])))
+    if not found:
+        raise unknown_layout("npu-smi info", output)
+    return found
+
+
+def parse_mapping(output: str) -> dict[tuple[int, int], int]:
+    """Each chip's physical id, or where there is no such column its logic id. A card's Mcu has neither."""
+    header, *rows = [re.split(r"\s{2,}|\t", line.strip()) for line in output.splitlines() if line.strip()] or [[]]
+    named = [dict(zip(header, row, strict=False)) for row in rows]
+    column = next((name for name in header if name.startswith("Chip Phy")), "Chip Logic ID")
+    try:
+        found = {(int(row["NPU ID"]), int(row["Chip ID"])): int(row[column]) for row in named if row[column] != "-"}
+    except (KeyError, ValueError):
+        found = {}
+    if not found:
+        raise unknown_layout("npu-smi info -m", output)
+    return found
+
+
+def parse_templates(output: str) -> dict[str, dict[str, int]]:
+    """What each takes of every resource. Its second line of figures belongs to the second line of headings."""
+    rows = table_rows(output)
+    start = next((place for place, row in enumerate(rows) if row[:2] == ["Name", "AICORE"]), len(rows))
+    words = rows[start:]
+    names = [name for row in words[:2] for name in row if name not in ("Name", "GB")]
+    pairs = [[*first, *second] for first, second in zip(words[2::2], words[3::2], strict=False)]
+    if (
+        not pairs
+        or len(words) % 2
+        or any(len(one) != len(names) + 1 or not "".join(one[1:]).isdecimal() for one in pairs)
+    ):
+        raise unknown_layout("npu-smi info -t template-info", output)
+    return {one[0]: dict(zip(names, map(int, one[1:]), strict=True)) for one in pairs}
+
+
+def parse_usage(output: str) -> Usage:
+    rows = table_rows(output)
+    names = next((row for row in rows if row[:1] == ["AICORE"]), [])
+    figures = next((row for row in rows if all(re.fullmatch(r"([0-9]+|NA)/([0-9]+|NA)", word) for word in row)), [])
+    vnpus = [row for row in rows if len(row) == 5 and row[0].isdecimal()]
+    count = re.search(r"Total number of vnpu: *([0-9]+)", output)
+    if not names or len(names) != len(figures) or not count or int(count[1]) != len(vnpus):
+        raise unknown_layout("npu-smi info -t info-vnpu", output)
+    totals = {name: figure.partition("/")[2] for name, figure in zip(names, figures, strict=True)}
+    return Usage(
+        {name: int(total) for name, total in totals.items() if total != "NA"},
+        {int(row[0]): row[4] for row in vnpus},
+        frozenset(int(row[0]) for row in vnpus if row[3] == "1"),
+    )
+
+
+def parse_links(output: str) -> set[tuple[int, int]]:
+    return linked_pairs("npu-smi info -t topo", output, "NPU", "HCCS.*|SIO")

@@ -1,0 +1,90 @@
+"""Bringing back what the ledger says should exist, after a crash or a reboot."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping
+
+from vnpu.drivers import DRIVERS, guest
+from vnpu.ledger.journal import Journal
+from vnpu.ledger.store import Ledger
+from vnpu.model.errors import VnpuError
+from vnpu.model.layout import Layout
+from vnpu.model.plan import Action, Resource, State
+from vnpu.model.records import RECORD_TYPES, Card, Setup, Slice, describe
+
+log = logging.getLogger(__name__)
+
+
+class Upkeep:
+    """It never calls libvirt, so that it can run before libvirt starts."""
+
+    def __init__(self, layout: Layout, ledger: Ledger, journal: Journal, actions: Mapping[str, Action]) -> None:
+        self._layout, self._ledger, self._journal, self._actions = layout, ledger, journal, actions
+
+    def revive(self, strict: bool = False) -> None:
+        """Start vnpu's own daemons again. Unless `strict`, a failure only warns, so that the card can be deleted."""
+        for resource in self.without_daemons():
+            try:
+                self.bring_back(resource)
+            except (VnpuError, OSError) as error:
+                if strict:
+                    raise
+                log.warning("Cannot bring back the %s: %s", describe(resource.key), error)
+
+    def restore(self, keys: Collection[str] | None = None) -> tuple[list[Resource], dict[str, str]]:
+        """Make real cards as the ledger says: all, or what `keys` rest on. Returns what came back, and what did not."""
+        restored, failed = [], dict[str, str]()
+        for resource in self.on_hardware(keys):
+            try:
+                if blocked := [key for key in resource.needs if key in failed]:
+                    failed[resource.key] = failed[blocked[0]]
+                elif not self.holds(resource):
+                    self._journal.repeat(resource)
+                    restored.append(resource)
+            except (VnpuError, OSError) as error:
+                failed[resource.key] = str(error)
+        return restored, failed
+
+    def holds(self, resource: Resource) -> bool:
+        return all(self._actions[step.action].holds(step.args) for step in resource.steps)
+
+    def bring_back(self, resource: Resource) -> None:
+        if isinstance(resource.record, Card) and resource.record.driver == "guest":  # Found, and so in no ledger.
+            for step in resource.steps:
+                self._journal.do(resource.key, step)
+        else:
+            self._journal.repeat(resource)
+
+    def on_hardware(self, keys: Collection[str] | None = None) -> list[Resource]:
+        """In the order in which they must come back: the host's mode, then each card's settings, then slices."""
+        if keys is not None and not keys:
+            return []
+        resources = self._ledger.resources()
+        wanted = set(resources if keys is None else keys) & set(resources)
+        while more := {key for own in wanted for key in resources[own].needs if key in resources} - wanted:
+            wanted |= more
+        kinds = list(RECORD_TYPES)
+        found = [
+            one
+            for one in resources.values()
+            if one.key in wanted and one.state == State.READY
+            if isinstance(one.record, Setup) or (isinstance(one.record, Slice) and one.record.grant.template)
+        ]
+        return sorted(
+            found, key=lambda one: (kinds.index(one.record.kind), getattr(one.record, "card", None) is not None)
+        )
+
+    def without_daemons(self) -> Iterator[Resource]:
+        """Emulated cards and a guest's vNPUs, then their slices, that should be working and are not."""
+        # The ledger first: a slice that becomes ready after the reading would seem to have lapsed.
+        ready = [one for one in self._ledger.resources().values() if one.state == State.READY]
+        found = [
+            Resource(card, DRIVERS[card.driver].card_steps(self._layout, card)) for card in guest.cards(self._layout)
+        ]
+        slices = [(one.record, one) for one in ready if isinstance(one.record, Slice)]
+        for resource in (*found, *ready):
+            card = resource.record
+            if isinstance(card, Card):
+                own = [pair for pair in slices if pair[0].card == card.name]
+                reading = DRIVERS[card.driver].read(self._layout, card, [granted for granted, _ in own])
+                yield from [resource] * bool(reading.problem)
+                yield from (one for granted, one in own if granted.name not in reading.slices)
