@@ -34,7 +34,7 @@ SLICES = [
 ]
 SERVER = built(sysfs_tree.gpu_server)
 HOST = after({"cards": [{"name": "npu0", "emulated": {"cpus": "15", "memory": "1G"}}], "slices": SLICES}, SERVER)
-TWO_THREADS = "<cpu><topology sockets='1' cores='{}' threads='2'/></cpu>"
+TWO_THREADS = "<cpu mode='host-model'><topology sockets='1' cores='{}' threads='2'/></cpu>"
 
 
 def change(host, function, *arguments):

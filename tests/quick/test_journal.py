@@ -9,9 +9,12 @@ from vnpu.ledger import plan_locks
 from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import FILE_NAME, FORMAT_VERSION, Ledger
 from vnpu.manager.core import ACTIONS
+from vnpu.model.codec import from_plain
+from vnpu.model.domain import Fitting
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.plan import Action, Plan, Resource, State, Step
 from vnpu.model.records import Card
+from vnpu.render import edit, facts
 
 
 class World:
@@ -140,7 +143,16 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
         db.executescript((Path(__file__).parents[1] / "data/ledger-format-1.sql").read_text())
     ledger = Ledger(tmp_path)
     found = ledger.resources()
-    assert list(found) == ["card/npu0", "slice/a", "vm/infer", "slice/batch", "container/batch"]
+    assert list(found)[:5] == ["card/npu0", "slice/a", "vm/infer", "slice/batch", "container/batch"]
+    assert (len(found), found["setup/host-mode"].record.value) == (13, "vm")
+    assert (found["slice/half"].record.grant.template, found["slice/vf"].record.grant.seat) == (
+        "vnpu-vir04",
+        "0000:02:01.0",
+    )
+    assert ledger.started_steps("setup/vfio-0000:03:00.0")[0][1]["driver"] == "host"
+    define = found["vm/infer"].steps[2].args
+    domain = facts.read(edit.fit(None, from_plain(Fitting, define["fitting"]), define["skeleton"]))
+    assert (domain.cpuset, domain.marked_devices) == ((0, 1, 2), ("vnpu-a",))
     assert (found["card/npu0"].record.cpus, found["card/npu0"].record.policy) == ((3,), "fixed")
     assert (found["slice/a"].record.grant.share, found["slice/a"].record.owner) == (500, "vm/infer")
     assert found["vm/infer"].record.spec.containers[0].slice.share == 500

@@ -7,7 +7,9 @@ from lxml import etree
 
 from tests.support import samples, sysfs_tree
 from tests.support.imagined import built, domain_of
+from vnpu.host.machine import find_layout
 from vnpu.host.sysfs import read_topology
+from vnpu.manager import one_ledger
 from vnpu.model.errors import BadInput
 from vnpu.render import capabilities
 
@@ -88,6 +90,7 @@ def test_nodeinfo_draws_the_tree_with_what_is_claimed(host):
         assert line in drawn
     assert "0000:07:00.0" not in drawn
     host.run(*options, "slice-delete", "gpu")
+    one_ledger.pointer_of(find_layout(host.layout.state, host.folder / "sys")).unlink()
 
 
 def test_an_unknown_node_is_the_only_node_or_stays_unknown():

@@ -82,6 +82,15 @@ def test_vfs_that_others_made_are_shared_with_them_and_kept(nic):
     assert counts(nic) == []
 
 
+def test_real_cards_are_claimed_in_one_ledger(nic):
+    second = "--state-dir", nic.folder / "second"
+    nic.cut("a", *VF)
+    with pytest.raises(NotReady, match=f"claimed in {nic.layout.state}"):
+        nic.run(*second, "slice-create", "b", "--card", CARD, *VF)
+    nic.run("slice-delete", "a")
+    assert nic.json(*second, "slice-create", "b", "--card", CARD, *VF)["changed"]
+
+
 def test_an_alias_for_vfs_gets_them_made(nic):
     (nic.folder / "settings").write_text("aliases: [{name: vf, vendor_id: 8086, product_id: aa, device_type: type-VF}]")
     spec = nic.spec(

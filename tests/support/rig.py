@@ -15,6 +15,7 @@ from vnpu.cli.main import cli
 from vnpu.drivers import device_nodes, vf_count
 from vnpu.host import device_use, kernel, tools
 from vnpu.host.machine import find_layout
+from vnpu.manager import one_ledger
 from vnpu.runtimes import domains
 
 URI = "test:///default"
@@ -88,7 +89,7 @@ class Rig:
         return json.loads(self.layout.cdi_file(name).read_text())["devices"][0]["containerEdits"]
 
     def clean_up(self):
-        for made in (*self.layout.cdi.glob(f"*{self.layout.id}*"), self.layout.run):
+        for made in (*self.layout.cdi.glob(f"*{self.layout.id}*"), self.layout.run, one_ledger.pointer_of(self.layout)):
             subprocess.run(["rm", "-rf", made], check=True)
 
     def changes(self):

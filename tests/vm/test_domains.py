@@ -3,25 +3,26 @@
 import contextlib
 import itertools
 import os
-import re
 from dataclasses import replace
 
 import libvirt
 import pytest
 from lxml import etree
 
-from tests.support import crash_matrix, examples, samples
-from tests.support.imagined import foreign, pins, plan, xml_of
+from tests.support import crash_matrix, examples, samples, sysfs_tree
+from tests.support.imagined import built, foreign, pins, plan, with_domain, xml_of
 from tests.support.machine import CARD_CPU, processes_naming
 from vnpu.host.machine import default_uri
 from vnpu.host.spec_file import load_spec
 from vnpu.manager import Manager, placement
-from vnpu.model.errors import VnpuError
+from vnpu.model.domain import Fitting
+from vnpu.model.errors import DoesNotFit, VnpuError
 from vnpu.planner import vm_changes
-from vnpu.render import facts
+from vnpu.render import edit, facts
 from vnpu.runtimes import domains, editing
 
 VM = f"vnpu test's {os.getpid()}"
+SERVER = built(sysfs_tree.gpu_server)
 OTHER_CPU = min(os.sched_getaffinity(0))
 PASSWORD = "<graphics type='vnc' passwd='secret'><listen type='none'/></graphics>"
 SECRETS = libvirt.VIR_DOMAIN_XML_INACTIVE | libvirt.VIR_DOMAIN_XML_SECURE
@@ -64,6 +65,18 @@ def as_ours(text):
     return etree.tostring(root, encoding="unicode")
 
 
+def sample_in_libvirt(stack, sample):
+    try:
+        return stack.enter_context(defined(as_ours(sample.read_text())))
+    except libvirt.libvirtError as error:
+        pytest.skip(f"this libvirt refuses the sample itself: {error}")
+
+
+def assert_same(text, original):
+    """Where libvirt put a new root port in a slot with another, it marked that one as multifunction."""
+    assert text.replace(" multifunction='on'", "") == original.replace(" multifunction='on'", "")
+
+
 @pytest.mark.parametrize("example", examples.EXAMPLES, ids=lambda path: path.stem)
 def test_libvirt_defines_each_example_and_keeps_its_meaning(example):
     spec = load_spec(example)
@@ -76,17 +89,30 @@ def test_libvirt_defines_each_example_and_keeps_its_meaning(example):
 @samples.each("domains/*.xml")
 def test_libvirt_takes_each_edit_and_gives_the_original_back(host, sample):
     with contextlib.ExitStack() as stack:
-        try:
-            domain = stack.enter_context(defined(as_ours(sample.read_text())))
-        except libvirt.libvirtError as error:
-            pytest.skip(f"this libvirt refuses the sample itself: {error}")
+        domain = sample_in_libvirt(stack, sample)
         original, manager = domain.XMLDesc(SECRETS), Manager(host.layout, default_uri())
         stack.callback(manager.ledger.close)
         placement.attach(manager, VM, "a", repin=False, explain=False)
         assert "<shmem name='vnpu-a'>" in domain.XMLDesc()
         placement.change(manager, VM, lambda draft: vm_changes.detach(draft, VM, "a"))
-        # Where libvirt put the new root port in a slot with another, it marked that one as multifunction.
-        assert len({re.sub(" multifunction='on'", "", text) for text in (original, domain.XMLDesc(SECRETS))}) == 1
+        assert_same(domain.XMLDesc(SECRETS), original)
+
+
+@samples.each("domains/*.xml")
+def test_libvirt_takes_each_domain_once_it_is_placed_beside_a_large_card(sample):
+    with contextlib.ExitStack() as stack:
+        original = sample_in_libvirt(stack, sample).XMLDesc()
+        vm = {"name": VM, "existing": True, "pins": "replace", "slices": [{"name": "a", "card": "90:00.0"}]}
+        vm["slices"] += [{"name": "b", "card": "83:00.0"}] * ("<iommu" not in original)
+        host = with_domain(SERVER, original)
+        try:
+            edited = xml_of(plan({"vms": [vm | {"cpu_policy": "dedicated"}]}, host))
+        except DoesNotFit:  # It has more cells or huge pages than this host.
+            edited = xml_of(plan({"vms": [vm]}, host))
+        stored = domains.connection(default_uri()).defineXML(edited).XMLDesc()
+        assert facts.read(stored).hostdevs == facts.read(edited).hostdevs
+        undone = domains.connection(default_uri()).defineXML(edit.fit(stored, Fitting())).XMLDesc()
+        assert_same(undone, original)
 
 
 @pytest.mark.parametrize("machine", ["pc", "q35"])

@@ -14,7 +14,7 @@ from vnpu.model.errors import DoesNotFit, NotReady, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.offer import Offer, Template
 from vnpu.model.plan import Action, Args, Resource, Step
-from vnpu.model.records import Attachment, Card, Grant, Setup, Slice
+from vnpu.model.records import Card, Grant, Setup, Slice
 from vnpu.model.topology import PciFunction
 from vnpu.model.units import WHOLE
 
@@ -181,9 +181,6 @@ class AscendVnpu(Mechanism):
         if not free:
             raise DoesNotFit(f"The chip has used all of its vNPU ids, so '{name}' does not fit. Delete a slice.")
         return replace(grant, seat=str(free[0]), details=details)
-
-    def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
-        return device_nodes.attachment(host, name)
 
     def setups(self, host: Host, card: Card, granted: Slice) -> tuple[Resource, ...]:
         return (mode_setup("container"),)

@@ -13,7 +13,7 @@ from vnpu.host.machine import make_folder
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.plan import Action, Args, Step
-from vnpu.model.records import Attachment, Card, Slice
+from vnpu.model.records import Card, Slice
 from vnpu.model.topology import HUAWEI, is_vfio
 from vnpu.render import cdi
 
@@ -71,10 +71,6 @@ def check_unused(root: Path, address: str) -> None:
     """Unbinding a device that is in use can take the host down, or block for ever."""
     if cause := device_use.lifelines(root).get(address) or user_of(root, address):
         raise VnpuError(f"The device {address} is in use: {cause}. End that, or choose another.")
-
-
-def attachment(host: Host, name: str, functions: tuple[str, ...] = ()) -> Attachment:
-    return Attachment("devices", str(host.layout.cdi_file(name)), f"{host.layout.cdi_kind}={name}", functions)
 
 
 def step(action: str, host: Host, card: Card, granted: Slice, **more: object) -> Step:

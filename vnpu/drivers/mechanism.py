@@ -56,10 +56,17 @@ class Mechanism:
         self, host: Host, offer: Offer, grant: Grant, name: str, siblings: Sequence[Grant], held: Collection[str]
     ) -> Grant:
         """With the very instance that it will be. Others have the PCI functions that are `held`. Pure."""
-        raise NotImplementedError
+        taken = {*held, *dict(offer.instances), *(sibling.seat for sibling in siblings)}
+        free = next((vf for vf in offer.vfs if vf not in taken), None)
+        if offer.vfs and free is None:
+            raise DoesNotFit(f"All {len(offer.vfs)} VFs of the card are taken. Delete a slice, or choose another card.")
+        return replace(grant, seat=free)
 
     def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
-        raise NotImplementedError
+        """A VM gets its VF, and a container a CDI device."""
+        if "vm" in self.serves:
+            return Attachment("pci", str(grant.seat), functions=(str(grant.seat),))
+        return by_cdi(host, name)
 
     def setups(self, host: Host, card: Card, granted: Slice) -> tuple[Resource, ...]:
         """What the slice needs of the host and may share with others, each after those that it needs in turn."""
@@ -69,12 +76,8 @@ class Mechanism:
         raise NotImplementedError
 
 
-def with_free_vf(offer: Offer, grant: Grant, siblings: Sequence[Grant], held: Collection[str]) -> Grant:
-    taken = {*held, *dict(offer.instances), *(sibling.seat for sibling in siblings)}
-    free = next((vf for vf in offer.vfs if vf not in taken), None)
-    if free is None:
-        raise DoesNotFit(f"All {len(offer.vfs)} VFs of the card are taken. Delete a slice, or choose another card.")
-    return replace(grant, seat=free)
+def by_cdi(host: Host, name: str, functions: tuple[str, ...] = ()) -> Attachment:
+    return Attachment("devices", str(host.layout.cdi_file(name)), f"{host.layout.cdi_kind}={name}", functions)
 
 
 def vfs_in(folder: Path) -> list[str]:

@@ -14,7 +14,7 @@ from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.offer import Offer, Template
 from vnpu.model.plan import Action, Args, Step
-from vnpu.model.records import Attachment, Card, Grant, Slice
+from vnpu.model.records import Card, Grant, Slice
 from vnpu.model.topology import PciFunction
 from vnpu.model.units import WHOLE
 
@@ -117,9 +117,6 @@ class NvidiaMig(Mechanism):
         self, host: Host, offer: Offer, grant: Grant, name: str, siblings: Sequence[Grant], held: Collection[str]
     ) -> Grant:
         return replace(grant, seat=f"{grant.details['profile']}:{grant.details['start']}")
-
-    def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
-        return device_nodes.attachment(host, name)
 
     def steps(self, host: Host, card: Card, granted: Slice) -> tuple[Step, ...]:
         place = granted.grant.details

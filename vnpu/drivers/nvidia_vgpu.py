@@ -1,18 +1,17 @@
 """NVIDIA's vGPUs on newer stacks, which have no mdev: each VF is given a type, and stays on NVIDIA's driver."""
 
 import re
-from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import MappingProxyType
 
 from vnpu.drivers import device_nodes, vf_count
-from vnpu.drivers.mechanism import Mechanism, Survey, change_of_card, check_card, device_folder, on_card, with_free_vf
+from vnpu.drivers.mechanism import Mechanism, Survey, change_of_card, check_card, device_folder, on_card
 from vnpu.host import kernel, nvidia_smi, sysfs, tools
 from vnpu.model.errors import DoesNotFit, NotReady, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.offer import Offer, Template
 from vnpu.model.plan import Action, Args, Resource, Step
-from vnpu.model.records import Attachment, Card, Grant, Slice
+from vnpu.model.records import Card, Slice
 from vnpu.model.topology import PciFunction
 from vnpu.model.units import WHOLE
 
@@ -94,14 +93,6 @@ class NvidiaVgpu(Mechanism):
             (vf, templates.get(number, Template(str(number), 1, uses=(("VFs", 1),)))) for vf, number in made.items()
         )
         return Offer(self.via, tuple(templates.values()), (("VFs", len(folders)),), instances, tuple(folders), memory)
-
-    def seat(
-        self, host: Host, offer: Offer, grant: Grant, name: str, siblings: Sequence[Grant], held: Collection[str]
-    ) -> Grant:
-        return with_free_vf(offer, grant, siblings, held)
-
-    def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
-        return Attachment("pci", str(grant.seat), functions=(str(grant.seat),))
 
     def setups(self, host: Host, card: Card, granted: Slice) -> tuple[Resource, ...]:
         return (vf_count.setup(host, card, granted.grant.details["vfs"]),)

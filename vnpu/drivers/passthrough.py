@@ -1,11 +1,10 @@
 """A whole card: to a VM through VFIO, or to a container by its device nodes."""
 
-from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import MappingProxyType
 
 from vnpu.drivers import device_nodes, vfio
-from vnpu.drivers.mechanism import Mechanism, Survey
+from vnpu.drivers.mechanism import Mechanism, Survey, by_cdi
 from vnpu.model.host import Host
 from vnpu.model.offer import Offer, Template
 from vnpu.model.plan import Resource, Step
@@ -32,15 +31,10 @@ class Passthrough(Mechanism):
         obstacle = cause and f"The device {function.address} cannot be handed over: {cause}. Choose another."
         return Offer(self.via, (Template("whole", WHOLE),), obstacle=obstacle)
 
-    def seat(
-        self, host: Host, offer: Offer, grant: Grant, name: str, siblings: Sequence[Grant], held: Collection[str]
-    ) -> Grant:
-        return grant
-
     def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
         function = host.topology.functions[str(card.address)]
         if not is_vm(owner):
-            return device_nodes.attachment(host, name, (function.address,))
+            return by_cdi(host, name, (function.address,))
         functions = tuple(one.address for one in host.topology.companions_of(function))
         return Attachment("pci", function.address, functions=functions)
 

@@ -1,7 +1,7 @@
 """A VF as a slice, with a NIC's settings for it."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -15,7 +15,6 @@ from vnpu.drivers.mechanism import (
     device_folder,
     on_card,
     vfs_in,
-    with_free_vf,
 )
 from vnpu.host import sysfs
 from vnpu.model.codec import to_plain
@@ -23,7 +22,7 @@ from vnpu.model.errors import BadInput, NotReady, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.offer import Offer, Template
 from vnpu.model.plan import Action, Args, Resource, Step
-from vnpu.model.records import Attachment, Card, Grant, Slice
+from vnpu.model.records import Card, Slice
 from vnpu.model.topology import PciFunction
 from vnpu.model.units import WHOLE
 
@@ -132,14 +131,6 @@ class Sriov(Mechanism):
             return Offer(self.via, obstacle=f"The card has no VFs. Run `vnpu card-set {function.address} --vfs COUNT`.")
         template = Template("vf", max(WHOLE // len(vfs), 1), uses=(("VFs", 1),), details=(("vfs", len(vfs)),))
         return Offer(self.via, (template,), (("VFs", len(vfs)),), vfs=tuple(vfs))
-
-    def seat(
-        self, host: Host, offer: Offer, grant: Grant, name: str, siblings: Sequence[Grant], held: Collection[str]
-    ) -> Grant:
-        return with_free_vf(offer, grant, siblings, held)
-
-    def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
-        return Attachment("pci", str(grant.seat), functions=(str(grant.seat),))
 
     def setups(self, host: Host, card: Card, granted: Slice) -> tuple[Resource, ...]:
         count = vf_count.setup(host, card, granted.grant.details["vfs"], for_vfio=True)

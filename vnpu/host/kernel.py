@@ -1,6 +1,7 @@
 """Writing to sysfs, and waiting for the kernel to act on it."""
 
 import ctypes
+import errno
 import os
 import select
 import signal
@@ -44,7 +45,10 @@ def write(path: Path, value: object) -> None:
             )
     finally:
         os.close(ended)
-    if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status in (errno.EACCES, errno.EROFS):
+        raise NotReady(f"Cannot write to {path}: {os.strerror(status)}. Real cards take root, outside any container.")
+    if status:
         raise OSError(status, os.strerror(abs(status)), str(path))
 
 

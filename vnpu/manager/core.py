@@ -14,6 +14,7 @@ from vnpu.drivers import DRIVERS
 from vnpu.host import device_use, machine, sysfs
 from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
+from vnpu.manager import one_ledger
 from vnpu.manager.upkeep import Upkeep
 from vnpu.model.driver import Reading
 from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
@@ -169,6 +170,7 @@ class Manager:
     def change(self, decide: Callable[[Host], Plan], ask_libvirt: bool | None = False) -> Plan:
         def make_plan(host: Host) -> Plan:
             plan = decide(replace(host, resources=self.ledger.resources()))
+            one_ledger.claim(self.layout, () if self.dry_run else plan.create)
             _warn(plan)
             return plan
 

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Mapping
 from vnpu.drivers import DRIVERS, guest
 from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
+from vnpu.manager import one_ledger
 from vnpu.model.errors import VnpuError
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Action, Resource, State
-from vnpu.model.records import RECORD_TYPES, Card, Setup, Slice, describe
+from vnpu.model.records import RECORD_TYPES, Card, Slice, describe
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,9 @@ class Upkeep:
     def restore(self, keys: Collection[str] | None = None) -> tuple[list[Resource], dict[str, str]]:
         """Make real cards as the ledger says: all, or what `keys` rest on. Returns what came back, and what did not."""
         restored, failed = [], dict[str, str]()
-        for resource in self.on_hardware(keys):
+        wanted = self.on_hardware(keys)
+        one_ledger.claim(self._layout, wanted)
+        for resource in wanted:
             try:
                 if blocked := [key for key in resource.needs if key in failed]:
                     failed[resource.key] = failed[blocked[0]]
@@ -64,10 +67,7 @@ class Upkeep:
             wanted |= more
         kinds = list(RECORD_TYPES)
         found = [
-            one
-            for one in resources.values()
-            if one.key in wanted and one.state == State.READY
-            if isinstance(one.record, Setup) or (isinstance(one.record, Slice) and one.record.grant.template)
+            one for one in resources.values() if one.key in wanted and one.state == State.READY and one.is_on_hardware
         ]
         return sorted(
             found, key=lambda one: (kinds.index(one.record.kind), getattr(one.record, "card", None) is not None)

@@ -34,6 +34,7 @@ class Facts:
     has_iommu: bool
     has_balloon: bool
     has_topoext: bool
+    takes_features: bool  # libvirt allows a CPU feature only beside a CPU model.
     window: int | None  # The firmware's 64-bit PCI window, if it is a fixed one.
     marked_cpus: Cpus | None  # What it owns, if some vnpu placed it.
     marked_devices: tuple[str, ...]  # The addresses and names of those that vnpu added.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from vnpu.model.records import Record, Setup, key_of
+from vnpu.model.records import Record, Setup, Slice, key_of
 
 Args = dict[str, Any]
 
@@ -57,6 +57,11 @@ class Resource:
     @property
     def key(self) -> str:
         return key_of(self.record.kind, self.record.name)
+
+    @property
+    def is_on_hardware(self) -> bool:
+        record = self.record
+        return bool(self.steps if isinstance(record, Setup) else isinstance(record, Slice) and record.grant.template)
 
     @property
     def retry(self) -> str:

@@ -98,7 +98,8 @@ class _Audit:
         siblings = {sibling for cpu in self._owned for sibling in core_of.get(cpu, ())} - self._owned
         for owner, theirs in self._claims.by_owner(sorted(siblings)).items():
             yield Finding("split-siblings", f"It shares cores with {owner}, which has CPU {format_cpus(theirs)}.")
-        if threads > 1 and self._topology.is_amd and self._facts.pins and not self._facts.has_topoext:
+        lacks_topoext = self._facts.takes_features and not self._facts.has_topoext
+        if threads > 1 and self._topology.is_amd and self._facts.pins and lacks_topoext:
             yield Finding("topoext", "It lacks the CPU feature topoext, so on AMD its guest sees no threads.")
 
     def memory(self) -> Iterator[Finding]:

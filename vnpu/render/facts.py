@@ -55,6 +55,7 @@ def of(root: Element) -> Facts:
         has_iommu=root.find("devices/iommu") is not None,
         has_balloon=root.find("devices/memballoon[@model='none']") is None,
         has_topoext=root.find("cpu/feature[@name='topoext']") is not None,
+        takes_features=bool(root.xpath("cpu[model or (@mode and @mode != 'custom')]")),
         window=_window(root),
         marked_cpus=None if marker is None or marker.get("owns") is None else ids(marker, "owns"),
         marked_devices=tuple(" ".join(one.get("members", "") for one in root.iter(f"{VNPU}device")).split()),

@@ -103,7 +103,7 @@ def _guest_topology(editor: Editor, fitting: Fitting, placement: Placement, befo
         size = count // len(cells)
         even = all(cell.vcpus == tuple(range(n * size, (n + 1) * size)) for n, cell in enumerate(cells))
         _shape(editor, len(cells) if even else count // threads, count, threads)
-    if fitting.topoext and not before.has_topoext:
+    if fitting.topoext and before.takes_features and not before.has_topoext:
         editor.add(editor.section("cpu"), "feature", policy="require", name="topoext")
     if ours and len(before.cells) != len(cells):
         editor.remove("cpu/numa")

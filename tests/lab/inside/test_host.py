@@ -97,7 +97,10 @@ def test_a_nics_vf_gets_its_settings_and_loses_them_again():
         )
         assert other == before[1]
         vnpu("slice-delete", "nic")
-        assert (vf_settings(IGB), snapshot()) == (before, state)
+        after = vf_settings(IGB)
+        # With no address from its administrator, the VF's own driver picks a new one.
+        assert after[0].pop("address") != vf["address"] and before[0].pop("address")
+        assert (after, snapshot()) == (before, state)
     finally:
         shell(f"ip link set {interface_of(IGB)} down; echo 0 > {DEVICES / IGB}/sriov_numvfs")
 
