@@ -44,7 +44,7 @@ def change(host, function, *arguments):
         vm_changes.preview_direct(draft, name, direct)
     host = carried_out(planner.finish(draft), host)
     while tidy.leftovers(host.resources):
-        host = carried_out(tidy.plan_tidy(host, DRIVERS), host)
+        host = carried_out(tidy.plan_tidy(host, DRIVERS, host.resources), host)
     return host, host.hypervisor.domain(name).xml
 
 

@@ -289,13 +289,13 @@ def test_functions_of_one_card_share_a_slot_and_keep_their_numbers():
     assert domain.find("devices/iommu") is None
 
 
-def test_cards_that_differ_only_in_their_pci_domain_are_two():
+def test_cards_that_differ_only_in_their_pci_domain_are_told_apart():
     def make(root):
         tree = Tree(root, nodes=1)
-        for group, domain in enumerate(("0000", "0001")):
+        for group, domain in enumerate(("0000", "0001", "10000")):
             tree.device(f"{domain}:89:00.0", 0, group=group)
 
-    assert list(placed(built(make), slices=any_cards(2)).hostdevs) == ["0000:89:00.0", "0001:89:00.0"]
+    assert list(placed(built(make), slices=any_cards(3)).hostdevs) == ["0000:89:00.0", "0001:89:00.0", "10000:89:00.0"]
 
 
 def test_a_stranger_in_the_iommu_group_or_the_console_is_refused_by_name():

@@ -80,6 +80,8 @@ def test_paths_are_relative_to_the_spec_and_text_stays_text(load, tmp_path):
         ("", "is empty"),
         (b"\xff\x01\xfe", "not text"),
         ("vms: [", "not valid YAML"),
+        ("vms:\n\t- name: a", "line 2.*Replace the tab"),
+        ("vms:\n- name:\xa0a\n  vcpus: 1", "Replace the no-break space"),
         ("- a", "Expected a mapping"),
         ("vms: {name: a}", "Expected a list"),
         ("vms:\n- name: a\n  vcpu: 2", "line 3: The key 'vcpu' is unknown. Did you mean 'vcpus'"),

@@ -12,6 +12,7 @@ from vnpu.host import device_use, kernel
 from vnpu.manager import Manager
 from vnpu.manager.watch import Watcher
 from vnpu.model.errors import BadInput, DoesNotFit, NotReady, VnpuError
+from vnpu.model.spec import SliceSpec, Spec
 from vnpu.runtimes import domains
 
 AUDIO, OTHER = "0000:01:00.1", "0000:02:00.0"
@@ -80,6 +81,16 @@ def test_vfs_that_others_made_are_shared_with_them_and_kept(nic):
         nic.cut("b", *VF)
     nic.run("slice-delete", "a")
     assert counts(nic) == []
+
+
+def test_a_card_that_changed_while_it_was_read_is_read_again(nic):
+    slow = Manager(nic.layout, URI)
+    nic.kernel.make_vfs(nic.kernel.folder(CARD), 2)  # As another command's eight appear, one by one.
+    assert slow.found_cards
+    nic.kernel.make_vfs(nic.kernel.folder(CARD), 0)
+    nic.cut("first", *VF)
+    slow.apply(Spec(slices=(SliceSpec("second", CARD, via="sriov"),)))
+    assert [row["share"] for row in nic.json("slice-list")] == [12.5, 12.5]
 
 
 def test_real_cards_are_claimed_in_one_ledger(nic):

@@ -78,7 +78,7 @@ def _draw_cards(branch: "Tree", cards: list[Row]) -> None:
         for depth in range(1, len(path) + 1):
             if path[:depth] not in bridges:
                 bridges[path[:depth]] = bridges[path[: depth - 1]].add(path[depth - 1])
-        facts = [card["pci_id"] or card["driver"], card["host_driver"]]
+        facts = [card["pci_id"] if card["address"] else card["driver"], card["host_driver"]]
         facts.append(None if card["iommu_group"] is None else f"IOMMU group {card['iommu_group']}")
         facts.append(f"held by {card['held_by']}" if card["held_by"] else f"{cell('share', card['free_share'])} free")
         bridges[path].add(cell("card", f"card {card['address'] or card['name']}: {', '.join(filter(None, facts))}"))

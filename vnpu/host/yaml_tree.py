@@ -21,6 +21,7 @@ MAX_VALUES = 100_000  # Counted after aliases are expanded.
 MAX_DEPTH = 32
 T = TypeVar("T")
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_UNSEEN = {"\t": "tab", "\xa0": "no-break space"}
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SURROGATES = re.compile(r"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re.IGNORECASE)
 
@@ -108,7 +109,9 @@ def load_or_none(path: Path) -> Value | None:
         root = yaml.compose(text, _LOADER)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise BadInput(f"{path}, line {line}: This is not valid YAML or JSON: {error.problem}.") from error
+        near = "".join(text.split("\n")[max(line - 2, 0) : line])
+        hints = "".join(f" Replace the {name} there with a space." for char, name in _UNSEEN.items() if char in near)
+        raise BadInput(f"{path}, line {line}: This is not valid YAML or JSON: {error.problem}.{hints}") from error
     except yaml.YAMLError as error:
         raise BadInput(f"{path} is not valid YAML or JSON: {str(error).splitlines()[0]}.") from error
     return None if root is None or root.tag == _NULL else Value(root, path)

@@ -33,6 +33,10 @@ R = TypeVar("R", bound=Record)
 ACTIONS = runtimes.ACTIONS | {name: act for driver in DRIVERS.values() for name, act in driver.actions.items()}
 
 
+class _OutOfDate(Exception):
+    """Another command changed a card while this one was reading it."""
+
+
 class Manager:
     def __init__(
         self,
@@ -49,10 +53,12 @@ class Manager:
         # Nor does this machine's ledger say anything of a remote host.
         self.ledger = Ledger(None if domains.is_remote(self.uri) else layout.state, writable=not dry_run)
         self.journal = Journal(self.ledger, ACTIONS)
+        self._setups_when_read: list[Resource] = []
         self.upkeep = Upkeep(layout, self.ledger, self.journal, ACTIONS)
 
     @functools.cached_property
     def topology(self) -> Topology:
+        self._setups_when_read = _setups(self.ledger.resources())
         if self._is_described_by_libvirt:
             return domains.topology_of(self.uri)
         topology = sysfs.read_topology(self.layout.sysfs)
@@ -139,16 +145,9 @@ class Manager:
         domains.check_local(self.uri)
         named = [*planner.keys_named(spec), *(key_of("setup", setup.name) for setup in self.records(Setup))]
         restored = self.restore(named)
-        # Other domains' pins and devices bear on a card or a real card's slice, but those can do without libvirt.
-        cards = {wanted.card for wanted, _ in planner.slices_named(spec)}
-        real = (card for card in self.found_cards if card.offers)
-        bears = spec.cards or any(
-            cards & {card.name, card.address or card.name, *[None] * card.listed} for card in real
-        )
-        plan = self.change(decide, ask_libvirt=True if spec.vms else None if bears else False)
-        return replace(
-            plan, update=(*(one for one in restored if one.key not in [new.key for new in plan.update]), *plan.update)
-        )
+        plan = self.change(decide, ask_libvirt=True if spec.vms else None if self._domains_bear_on(spec) else False)
+        updated = {resource.key for resource in plan.update}
+        return replace(plan, update=(*(one for one in restored if one.key not in updated), *plan.update))
 
     def change_card(self, name: str, change: Callable[[CardSpec], CardSpec]) -> Plan:
         def decide(host: Host) -> Plan:
@@ -169,7 +168,10 @@ class Manager:
 
     def change(self, decide: Callable[[Host], Plan], ask_libvirt: bool | None = False) -> Plan:
         def make_plan(host: Host) -> Plan:
-            plan = decide(replace(host, resources=self.ledger.resources()))
+            resources = self.ledger.resources()
+            if _setups(resources) != self._setups_when_read:
+                raise _OutOfDate
+            plan = decide(replace(host, resources=resources))
             one_ledger.claim(self.layout, () if self.dry_run else plan.create)
             _warn(plan)
             return plan
@@ -187,6 +189,8 @@ class Manager:
                 # A card that is back on its own driver has device nodes again, and so a CDI file.
                 self.restore([resource.key for resource in plan.update])
                 return plan
+            except _OutOfDate:
+                self._forget()
             except Busy as busy:
                 if self.dry_run:
                     subject = describe(busy.resource.key)
@@ -195,6 +199,13 @@ class Manager:
                     ) from None
                 self.journal.wait_for(busy.resource)
                 self._forget()
+
+    def _domains_bear_on(self, spec: Spec) -> bool:
+        """Their pins matter to an emulated card, and their devices to a real card's slice."""
+        named = {wanted.card for wanted, _ in planner.slices_named(spec)}
+        real = [card for card in self.found_cards if card.offers]
+        may_choose = None in named and any(card.listed for card in real)
+        return bool(spec.cards) or may_choose or any(named & {card.name, card.address or card.name} for card in real)
 
     def _forget(self) -> None:
         """What was read of the machine is out of date."""
@@ -210,12 +221,18 @@ class Manager:
 
     def _tidy(self, ask_libvirt: bool = True) -> None:
         """In rounds, since each may leave the next without a user: a VM, its slice, a binding, a VF count."""
+
+        def reachable(uri: str) -> bool:
+            return ask_libvirt and domains.is_running(uri)
+
         changed = []
-        while left := tidy.leftovers(self.ledger.resources()):
-            uris = {resource.record.uri for resource in left if isinstance(resource.record, Vm)}
-            if not all(ask_libvirt and domains.is_running(uri) for uri in uris):
-                break
-            changed += [one.key for one in self._carry_out(lambda host: tidy.plan_tidy(host, DRIVERS)).update]
+        while keys := [
+            one.key
+            for one in tidy.leftovers(self.ledger.resources())
+            if not isinstance(one.record, Vm) or reachable(one.record.uri)
+        ]:
+            plan = self._carry_out(functools.partial(tidy.plan_tidy, drivers=DRIVERS, keys=keys))
+            changed += [resource.key for resource in plan.update]
         self.restore(changed)
 
     def _free_orphans(self) -> None:
@@ -231,6 +248,10 @@ class Manager:
                 self._carry_out(lambda host: tidy.plan_orphans(host, DRIVERS, gone))
                 for one in gone:
                     log.warning("The domain of the %s was removed, so what it held is freed.", describe(one.key))
+
+
+def _setups(resources: dict[str, Resource]) -> list[Resource]:
+    return [resource for resource in resources.values() if isinstance(resource.record, Setup)]
 
 
 def _warn(plan: Plan) -> None:

@@ -174,7 +174,7 @@ class Placer:
         choices = list(self._chooser.choices(wants, nodes, uncovered))
         if not choices:
             usable = len({option.card.name for want in wants for option in want})
-            self._refused[_name(nodes)] = f"it has {usable} cards with room, which cannot give all {len(wants)} slices"
+            self._refused[_name(nodes)] = f"{usable} cards with room are near enough, and {len(wants)} slices need one"
         yield from (Fit(placement, nodes, chosen) for chosen in choices)
 
     def _may_use(self, card: Card, nodes: tuple[int, ...], policy: str) -> bool:

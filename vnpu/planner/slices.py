@@ -21,6 +21,8 @@ def settled_card(draft: Draft, spec: SliceSpec) -> Card | None:
     if wanted is None:
         return None
     card = draft.card(wanted)
+    if card is None and wanted in draft.host.topology.functions:
+        raise BadInput(f"{wanted} is a PCI bridge, which stays with the host. Name a device behind it.")
     if card is None:
         known = ", ".join(card.address or card.name for card in draft.cards())
         fix = f"The cards are: {known}." if known else "Make one with `vnpu card-create`."

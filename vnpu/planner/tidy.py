@@ -1,6 +1,6 @@
 """What is left when its reason has gone. It goes in a plan of its own, so that nothing is free while still in use."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from vnpu.model.driver import Driver
@@ -30,9 +30,10 @@ def leftovers(resources: Mapping[str, Resource]) -> list[Resource]:
     return [resource for resource in resources.values() if resource.state == State.READY and is_left_over(resource)]
 
 
-def plan_tidy(host: Host, drivers: Mapping[str, Driver]) -> Plan:
+def plan_tidy(host: Host, drivers: Mapping[str, Driver], keys: Collection[str]) -> Plan:
+    """For those of `keys` that are still left over."""
     draft = Draft(host, drivers)
-    for resource in leftovers(host.resources):
+    for resource in (one for one in leftovers(host.resources) if one.key in keys):
         if isinstance(resource.record, Slice):
             hand_over(draft, resource.record, None)
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from lab import EDU, EDU_1, GUEST, NVME, driver_of, probed, report, shell, spec, vnpu
 
+from vnpu.render import facts, xml
 from vnpu.runtimes import editing
 
 pytestmark = pytest.mark.usefixtures("as_it_was")
@@ -45,6 +46,8 @@ def test_a_whole_two_function_device_and_an_mdev_reach_a_guest_on_their_node():
             len(set(re.findall(r"(\S+)\.[01] 1234:11e8 id=010000ed dma=ok", seen))) == 1 and seen.count("dma=ok") == 2
         )
         assert "4348:3253 loopback=ok" in seen
+        port = facts.port_address(xml.parse(shell("virsh dumpxml edu"), "domain"), EDU)
+        assert f"{port.removeprefix('0000:')} 1b36:000c" in seen  # A root port, where the guest is told to look.
         assert placed("edu") == ([2, 3], ["0"])
         assert (driver_of(EDU), driver_of(EDU_1)) == ("vfio-pci", "vfio-pci")
         tty = report("slice-info", "tty")
