@@ -244,6 +244,7 @@ NODE_1 = "<numatune><memory nodeset='1'/></numatune>"
     ("check", "domain", "said", "mendable"),
     [
         ("far-vcpus", foreign(body=pins(1, 2), devices=GPU), "on node 1, and its vCPUs run on node 0", True),
+        ("far-vcpus", foreign(body=pins(1, 2), devices=hostdev(0x90)), "0000:90:00.0 is on node 1", True),
         ("far-memory", foreign(body=pins(1, 2) + NODE_1), "its memory comes from node 1", True),
         ("far-memory", foreign(body=pins(1, 2)), "is not bound", True),
         ("split-siblings", foreign(body=pins(1, 2) + TWO_THREADS.format(1)), "CPUs 1-2, which are not siblings", True),

@@ -24,7 +24,7 @@ from vnpu.model.plan import Action, Resource, Step
 from vnpu.model.records import Attachment, Card, Grant, Slice
 from vnpu.model.spec import SliceSpec
 from vnpu.model.topology import PciFunction, Topology, is_vfio
-from vnpu.model.units import WHOLE, format_share, format_size
+from vnpu.model.units import WHOLE, ceil_div, format_share, format_size
 
 # Where a request names none, the first that can serve it is used. A new one costs a file and an entry here.
 MECHANISMS: dict[str, Mechanism] = {
@@ -201,5 +201,5 @@ def _covering(card: Card, offer: Offer, request: SliceSpec) -> list[Template]:
 def _preference(template: Template, capacity: Mapping[str, int]) -> tuple[int, int, float]:
     """The best equipped of those that take no more than their part of any resource."""
     parts = [(count, capacity[key]) for key, count in template.uses if capacity.get(key)]
-    greedy = sum(count > -(-total * (template.share + 1) // WHOLE) and total > 1 for count, total in parts)
+    greedy = sum(count > ceil_div(total * (template.share + 1), WHOLE) and total > 1 for count, total in parts)
     return template.memory, greedy, -sum(count / total for count, total in parts if total > 1)

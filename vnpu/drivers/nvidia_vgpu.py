@@ -13,7 +13,7 @@ from vnpu.model.offer import Offer, Template
 from vnpu.model.plan import Action, Args, Resource, Step
 from vnpu.model.records import Card, Slice
 from vnpu.model.topology import PciFunction
-from vnpu.model.units import WHOLE
+from vnpu.model.units import WHOLE, round_up
 
 _CURRENT, _CREATABLE = "nvidia/current_vgpu_type", "nvidia/creatable_vgpu_types"
 _GIB = 1 << 30
@@ -77,7 +77,7 @@ class NvidiaVgpu(Mechanism):
             names |= nvidia_smi.parse_creatable(sysfs.text(folder / _CREATABLE))
         gpu = survey.once(nvidia_smi.gpus).get(function.address) if tools.find("nvidia-smi") else None
         # A GPU in use lists only the size that it has begun with, and nvidia-smi leaves out what ECC takes.
-        memory = max(*map(_frame_buffer, names.values()), -(-(gpu.memory if gpu else 0) // (4 * _GIB)) * 4 * _GIB, 1)
+        memory = max(*map(_frame_buffer, names.values()), round_up(gpu.memory if gpu else 0, 4 * _GIB), 1)
         templates = {
             number: Template(
                 name.split()[-1],

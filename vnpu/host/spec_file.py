@@ -115,8 +115,8 @@ def _container(value: Value) -> ContainerSpec:
     return container
 
 
-def _vm(value: Value) -> VmSpec:
-    keys: Keys = {
+def _vm_keys() -> Keys:
+    return {
         "image": read.path,
         "kernel": read.path,
         "initrd": read.path,
@@ -144,7 +144,10 @@ def _vm(value: Value) -> VmSpec:
         "spare_ports": read.number(0, 16),
         "slices": read.list_of(_named_slice),
     }
-    fields = value.fields(keys, "name")
+
+
+def _vm(value: Value) -> VmSpec:
+    fields = value.fields(_vm_keys(), "name")
     properties = fields.pop("properties", {})
     if "cpu_policy" in fields and properties.get("cpu_policy", fields["cpu_policy"]) != fields["cpu_policy"]:
         raise value.error("`cpu_policy` and hw:cpu_policy disagree. Keep one.")

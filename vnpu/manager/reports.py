@@ -11,6 +11,7 @@ from vnpu.model.errors import NotFound, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.plan import Resource, State
 from vnpu.model.records import Card, Container, Setup, Slice, Vm, describe, key_of
+from vnpu.model.spec import SliceSpec
 from vnpu.model.topology import PciFunction
 from vnpu.model.units import parse_address, percent
 from vnpu.planner import claims
@@ -78,48 +79,46 @@ def slices(manager: Manager) -> list[Row]:
     # A vendor's mode shows in its cards' readings, and asking for it again would be slow.
     setups = [one for one in resources.values() if isinstance(one.record, Setup) and one.record.card]
     undone = {one.key for one in setups if one.state == State.READY and not manager.upkeep.holds(one)}
-    return [
-        _slice(one, resources[key_of("slice", name)], by_name.get(one.card), readings.get(one.card), granted, undone)
-        for name, one in granted.items()
-    ]
+    rows = []
+    for name, one in granted.items():
+        reading = readings.get(one.card) or Reading(problem="Its card is gone.")
+        problem = _slice_problem(resources[key_of("slice", name)], reading, undone)
+        rows.append(_slice(one, by_name.get(one.card), reading, problem, _part_of_card(one, granted)))
+    return rows
 
 
-def _slice(
-    one: Slice,
-    resource: Resource,
-    card: Card | None,
-    reading: Reading | None,
-    others: dict[str, Slice],
-    undone: set[str],
-) -> Row:
-    reading = reading or Reading(problem="Its card is gone.")
-    use = reading.slices.get(one.name)
-    problem = (
-        _ledger_problem(resource)
-        or reading.problem
-        or (None if use is not None else reading.lapsed.get(one.name, "Its card does not serve it."))
+def _slice_problem(resource: Resource, reading: Reading, undone: set[str]) -> str | None:
+    name = resource.record.name
+    causes = (
+        _ledger_problem(resource),
+        reading.problem,
+        None if name in reading.slices else reading.lapsed.get(name, "Its card does not serve it."),
+        *(f"The {describe(key)} is undone. Run `vnpu restore`." for key in resource.needs if key in undone),
     )
-    problem = problem or next(
-        (f"The {describe(key)} is undone. Run `vnpu restore`." for key in resource.needs if key in undone), None
-    )
-    asked = one.grant.asked
+    return next(filter(None, causes), None)
+
+
+def _asked(spec: SliceSpec) -> Row:
+    return {"share": spec.share and percent(spec.share), "memory": spec.memory, "template": spec.template}
+
+
+def _slice(one: Slice, card: Card | None, reading: Reading, problem: str | None, part_of_card: float) -> Row:
+    use = reading.slices.get(one.name, {})
     leases = {name: lease for name, lease in reading.slices.items() if name.startswith(one.name + "@")}
-    sessions = sum(part.get("sessions") or 0 for part in (use or {}, *leases.values()))
+    sessions = sum(part.get("sessions") or 0 for part in (use, *leases.values()))
     return {
         "name": one.name,
         "card": one.card,
         "parent": one.parent,
         "share": percent(one.grant.share),
         "memory": one.grant.memory or None,
-        "asked": {"share": asked.share and percent(asked.share), "memory": asked.memory, "template": asked.template}
-        if asked
-        else None,
+        "asked": one.grant.asked and _asked(one.grant.asked),
         "state": "unavailable" if problem else "in-use" if sessions else "available",
         "problem": problem,
         "owner": one.owner,
         "cdi_name": one.attachment.cdi_name,
         "specification": {
-            "share_of_card": round(_part_of_card(one, others) * 100, 6),
+            "share_of_card": round(part_of_card * 100, 6),
             "memory": one.grant.memory or None,
             "via": one.grant.via,
             "template": one.grant.template,
@@ -135,7 +134,7 @@ def _slice(
             "attachment": one.attachment.kind,
             "path": one.attachment.path,
         },
-        "usage": _usage(use or {}),
+        "usage": _usage(use),
         "guest_slices": [
             {"name": name.partition("@")[2], "share": percent(lease["share"]), "memory": lease["memory"]}
             | {"parent": lease["parent"].partition("@")[2] or None, "usage": _usage(lease)}

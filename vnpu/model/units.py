@@ -17,6 +17,14 @@ _SHARE = re.compile(r"([0-9]{1,3})(?:\.([0-9])0*)? *%?")
 _CPU_RANGE = re.compile(r"(\^)?([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
+def ceil_div(amount: int, unit: int) -> int:
+    return -(-amount // unit)
+
+
+def round_up(amount: int, unit: int) -> int:
+    return ceil_div(amount, unit) * unit
+
+
 def parse_name(value: object) -> str:
     """Names become paths, domain names and CDI devices, so they obey all three."""
     if not isinstance(value, str) or not _NAME.fullmatch(value):

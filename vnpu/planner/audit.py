@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vnpu.model.domain import Domain, Facts
 from vnpu.model.records import Vm, key_of
-from vnpu.model.units import format_cpus, format_size
+from vnpu.model.units import ceil_div, format_cpus, format_size
 from vnpu.planner import claims
 from vnpu.planner.claims import Claims
 from vnpu.planner.draft import Draft
@@ -54,8 +54,7 @@ class _Audit:
         self._owned = claims.cpus_owned_by(facts, self._topology)
         self._functions = [self._topology.functions[one] for one in facts.hostdevs if one in self._topology.functions]
         cards = [draft.card(granted.card) for granted in draft.slices_of(key_of("vm", name))]
-        cards += [card for one in facts.hostdevs if (card := draft.card(one)) and card.listed]
-        cards += [draft.card(self._topology.mdevs.get(uuid, "")) for uuid in facts.mdevs]
+        cards += claims.cards_in(draft, facts)
         self._cards = {c.address or c.name: c.numa_node for c in cards if c and c.numa_node is not None}
 
     def cpus(self) -> Iterator[Finding]:
@@ -116,6 +115,10 @@ class _Audit:
         ):
             bound = f"comes from node {format_cpus(facts.nodeset)}" if facts.nodeset else "is not bound to it"
             yield Finding("far-memory", f"Its vCPUs run on node {format_cpus(self._nodes)}, and its memory {bound}.")
+        yield from self._huge_pages()
+
+    def _huge_pages(self) -> Iterator[Finding]:
+        facts, topology = self._facts, self._topology
         needs: dict[tuple[tuple[int, ...], int], int] = defaultdict(int)
         for cell in facts.cells:
             if cell.page_size:
@@ -126,8 +129,8 @@ class _Audit:
             if free < memory:
                 yield Finding(
                     "huge-pages",
-                    f"It needs {-(-memory // size)} huge pages of {format_size(size)} on node {format_cpus(nodes)}, "
-                    f"and {free // size} are free.",
+                    f"It needs {ceil_div(memory, size)} huge pages of {format_size(size)} on node "
+                    f"{format_cpus(nodes)}, and {free // size} are free.",
                     f"Raise /sys/devices/system/node/node{nodes[0]}/hugepages/hugepages-{size >> 10}kB/nr_hugepages.",
                 )
 
@@ -152,18 +155,21 @@ class _Audit:
                     f"must share one, being IOMMU group {group}.",
                     "Remove the guest's IOMMU, or choose a card that has a group to itself.",
                 )
+        yield from self._split_cards()
+        yield from self._limits()
+
+    def _split_cards(self) -> Iterator[Finding]:
+        facts = self._facts
         slots: dict[str, dict[str, object]] = defaultdict(dict)
         for function in self._functions:
-            slots[function.address if function.parent else function.slot][function.address] = facts.hostdevs[
-                function.address
-            ]
+            card = function.address if function.parent else function.slot
+            slots[card][function.address] = facts.hostdevs[function.address]
         for places in slots.values():
             if len(places) > 1 and (len(set(places.values())) > 1 or None in places.values()):
                 problem = f"{' and '.join(places)} are one card, and are not in one slot of the guest."
                 yield Finding(
                     "split-card", problem, "Give them one bus and slot, with multifunction='on' on function 0."
                 )
-        yield from self._limits()
 
     def _limits(self) -> Iterator[Finding]:
         facts, count = self._facts, len(self._facts.hostdevs) + len(self._facts.mdevs)

@@ -118,6 +118,13 @@ def slice_holders(draft: Draft, but: Callable[[Slice], bool] = lambda _: False) 
     return {address: f"the {describe(one.owner or key_of('slice', one.name))}" for address, one in held}
 
 
+def cards_in(draft: Draft, facts: Facts) -> list[Card]:
+    """What a domain should run beside: its accelerators, or if it has none, any other device of the host's."""
+    names = [*facts.hostdevs, *(draft.host.topology.mdevs.get(uuid, "") for uuid in facts.mdevs)]
+    cards = [card for card in map(draft.card, names) if card is not None]
+    return [card for card in cards if card.listed] or cards
+
+
 def unavailable_functions(draft: Draft) -> set[str]:
     used_by_host = (function.address for function in draft.host.topology.functions.values() if function.host_use)
     return {*domain_holders(draft), *draft.held_functions, *used_by_host}

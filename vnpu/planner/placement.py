@@ -2,21 +2,20 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from vnpu.model.placement import Cell, Placement
 from vnpu.model.records import Card
 from vnpu.model.settings import Candidate
 from vnpu.model.spec import SliceSpec
-from vnpu.model.units import format_size
-from vnpu.planner import card_choice, cores, ranking
+from vnpu.model.units import ceil_div, format_size
+from vnpu.planner import card_choice, ranking
 from vnpu.planner.card_choice import Option
 from vnpu.planner.claims import Claims
-from vnpu.planner.cores import Seat
 from vnpu.planner.draft import Draft
 from vnpu.planner.ranking import Criterion
 from vnpu.planner.request import Request
+from vnpu.planner.seating import Seating
 
 _MOST_NODE_SETS = 2000  # All of them, for up to 13 nodes.
 
@@ -37,7 +36,6 @@ class Placer:
         self._chooser = card_choice.Chooser(self._topology, draft.host.settings.strategy, fixed)
         self._refused: dict[str, str] = {}
         self._scores: dict[int, float] = {}
-        self._seats: dict[tuple[Cell, int, int], Seat | str] = {}
         self._wants = []
         for wanted in open_slices:
             fitting, refused = card_choice.options(draft, wanted, f"vm/{request.name}")
@@ -93,69 +91,27 @@ class Placer:
         # With no card to stay beside, a VM that is larger than any node spans as few as would hold it.
         cpus = max(len(node.cpus) for node in nodes)
         memory = max(node.memory or request.memory for node in nodes)
-        fewest = max(-(-len(request.dedicated.intersection(request.enabled)) // cpus), -(-request.memory // memory), 1)
+        fewest = max(
+            ceil_div(len(request.dedicated.intersection(request.enabled)), cpus), ceil_div(request.memory, memory)
+        )
         return range(1, 2) if fewest == 1 else range(min(fewest, len(nodes)), len(nodes) + 1)
 
     def _fits_on(self, count: int) -> Iterator[Fit]:
         by_cards = count > 1 and not self._request.tuning.numa_nodes and bool(self._card_nodes)
         ids = [node.id for node in self._topology.nodes if node.cpus and (not by_cards or node.id in self._card_nodes)]
-        layouts = list(self._request.layouts(count, max(map(len, self._topology.cores))))
+        layouts = self._request.layouts(count, max(map(len, self._topology.cores))) if count <= len(ids) else ()
+        seatings = [Seating(self._topology, self._claims, self._request, *layout) for layout in layouts]
         # Where there are too many sets to try, those with room and with cards come first.
-        ids.sort(
-            key=lambda node: (not any(self._has_room(layout, node) for layout in layouts), node not in self._card_nodes)
-        )
+        ids.sort(key=lambda node: (not any(one.has_room(node) for one in seatings), node not in self._card_nodes))
         for some in itertools.islice(itertools.combinations(ids, count), _MOST_NODE_SETS):
             nodes = tuple(sorted(some))
             outcome: Placement | str = f"{len(self._request.enabled)} vCPUs cannot be split {count} ways"
-            for threads, cells in layouts:
-                if isinstance(outcome := self._seated(cells, threads, nodes), Placement):
+            for seating in seatings:
+                if isinstance(outcome := seating.on(nodes), Placement):
                     yield from self._with_cards(outcome, nodes, "legacy", by_cards)
                     break
             else:
                 self._refused[_name(nodes)] = str(outcome)
-
-    def _has_room(self, layout: tuple[int, tuple[Cell, ...]], node: int) -> bool:
-        return any(isinstance(self._seat(layout[1], place, layout[0], node), Seat) for place in range(len(layout[1])))
-
-    def _seat(self, cells: tuple[Cell, ...], place: int, threads: int, node: int) -> Seat | str:
-        key = cells[place], threads, node
-        if key not in self._seats:
-            home = self._topology.node[node]
-            self._seats[key] = cores.seat(
-                self._topology, self._claims, self._request, cells[place], threads, home, not place
-            )
-        return self._seats[key]
-
-    def _seated(self, cells: tuple[Cell, ...], threads: int, nodes: tuple[int, ...]) -> Placement | str:
-        """Match cells to nodes. A cell moves over when another fits nowhere else."""
-        seated: dict[int, int] = {}
-
-        def settle(place: int, tried: set[int]) -> bool:
-            for node in sorted(nodes, key=seated.__contains__):
-                if node not in tried and isinstance(self._seat(cells, place, threads, node), Seat):
-                    tried.add(node)
-                    if node not in seated or settle(seated[node], tried):
-                        seated[node] = place
-                        return True
-            return False
-
-        for place in range(len(cells)):
-            if not settle(place, set()):
-                node = next(node for node in nodes if node not in seated)
-                return f"{f'on node {node}, ' * (len(nodes) > 1)}{self._seat(cells, place, threads, node)}"
-        homes = sorted(seated, key=seated.__getitem__)
-        seats = [
-            s for place, node in enumerate(homes) if isinstance(s := self._seat(cells, place, threads, node), Seat)
-        ]
-        pins = {vcpu: cpu for seat in seats for vcpu, cpu in seat.pins.items()}
-        return Placement(
-            cells=tuple(replace(c, node=n, page_size=s.page_size) for c, n, s in zip(cells, homes, seats, strict=True)),
-            pins=tuple((pins[vcpu],) if vcpu in pins else () for vcpu in range(self._request.max_vcpus)),
-            threads=threads,
-            idle=cores.idle_siblings(self._topology, list(pins.values()), self._request.tuning.thread_policy),
-            emulator=() if seats[0].emulator is None else (seats[0].emulator,),
-            emulator_isolated=seats[0].emulator is not None,
-        )
 
     def _with_cards(
         self, placement: Placement | None, nodes: tuple[int, ...], default: str, each_node: bool = False
@@ -210,40 +166,40 @@ class Placer:
         return [fit for fit in fits if id(fit) in scores]
 
     def _winner(self, fits: list[Fit]) -> Fit:
-        subject, strategy = f"VM '{self._request.name}'", self._draft.host.settings.strategy
+        subject = f"VM '{self._request.name}'"
         if not fits:
             spans = len(self._topology.nodes) > 1 and not self._request.cells
             fix = "Ask for less, or free something" + ", or change the nodes that it spans with hw:numa_nodes" * spans
             raise ranking.refusal(subject, dict(sorted(self._refused.items())), f"{fix}.")
-        topology, sign = self._topology, ranking.strategy_sign(self._draft)
-        with_cards = {card.numa_node for card in self._draft.cards()} - self._card_nodes
-        criteria: list[Criterion[Fit]] = [
+        fits.sort(key=lambda fit: fit.nodes)
+        return ranking.best(self._draft, subject, fits, self._view, self._criteria(), self._refused)
+
+    def _criteria(self) -> list[Criterion[Fit]]:
+        strategy, sign = self._draft.host.settings.strategy, ranking.strategy_sign(self._draft)
+        with_other_cards = {card.numa_node for card in self._draft.cards()} - self._card_nodes
+
+        def to_cards(fit: Fit) -> int:
+            return sum(self._reach(card, fit.nodes) for card in self._cards(fit))
+
+        def between_nodes(fit: Fit) -> int:
+            return sum(itertools.starmap(self._topology.distance, itertools.combinations(fit.nodes, 2)))
+
+        def as_size(figure: float) -> str:
+            return format_size(int(figure))
+
+        return [
             Criterion("your rule's score", lambda fit: self._scores[id(fit)], -1),
             Criterion("cards away from its nodes", self._far),
             Criterion("the number of nodes", lambda fit: len(fit.nodes)),
             Criterion("the distance between its cards", lambda fit: self._chooser.spread(self._cards(fit))),
-            Criterion(
-                "the distance to its cards",
-                lambda fit: sum(map(self._reach, self._cards(fit), itertools.repeat(fit.nodes))),
-            ),
+            Criterion("the distance to its cards", to_cards),
             Criterion("threads in each guest core", lambda fit: fit.placement.threads if fit.placement else 1, -1),
-            Criterion(
-                "the distance between its nodes",
-                lambda fit: sum(itertools.starmap(topology.distance, itertools.combinations(fit.nodes, 2))),
-            ),
-            Criterion("nodes taken from other cards", lambda fit: len(with_cards.intersection(fit.nodes))),
+            Criterion("the distance between its nodes", between_nodes),
+            Criterion("nodes taken from other cards", lambda fit: len(with_other_cards.intersection(fit.nodes))),
             Criterion(f"free share of its cards ({strategy})", lambda fit: self._view(fit).free_share, sign),
             Criterion(f"free CPUs ({strategy})", lambda fit: self._view(fit).free_cpus, sign),
-            Criterion(
-                f"free memory ({strategy})",
-                lambda fit: self._view(fit).free_memory,
-                sign,
-                lambda size: format_size(int(size)),
-            ),
+            Criterion(f"free memory ({strategy})", lambda fit: self._view(fit).free_memory, sign, as_size),
         ]
-        return ranking.best(
-            self._draft, subject, sorted(fits, key=lambda fit: fit.nodes), self._view, criteria, self._refused
-        )
 
     def _reach(self, card: Card, nodes: tuple[int, ...]) -> int:
         home = card.numa_node

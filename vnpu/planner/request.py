@@ -8,7 +8,7 @@ from vnpu.model.domain import Facts
 from vnpu.model.errors import BadInput
 from vnpu.model.placement import Cell
 from vnpu.model.spec import Tuning, VmSpec
-from vnpu.model.units import MIB, format_cpus, format_size, parse_cpus
+from vnpu.model.units import MIB, ceil_div, format_cpus, format_size, parse_cpus, round_up
 
 DEFAULT_MEMORY = 1 << 30
 
@@ -56,7 +56,7 @@ class Request:
 
 
 def _parts(items: Sequence[range], count: int) -> list[Sequence[range]]:
-    ends = [-(-len(items) * part // count) for part in range(count + 1)]
+    ends = [ceil_div(len(items) * part, count) for part in range(count + 1)]
     return [items[start:end] for start, end in itertools.pairwise(ends)]
 
 
@@ -74,7 +74,7 @@ def make_request(spec: VmSpec, base: Facts | None) -> Request:
     if maximum < count:
         raise BadInput(f"The VM '{spec.name}' has {count} vCPUs, and max_vcpus is {maximum}. Raise that.")
     kept = tuple(vcpu for vcpu in base.enabled if vcpu < maximum) if base else ()
-    memory = -(-spec.memory // MIB) * MIB if spec.memory else base.memory if base else DEFAULT_MEMORY
+    memory = round_up(spec.memory, MIB) if spec.memory else base.memory if base else DEFAULT_MEMORY
     if (spec.current_memory or 0) > memory:
         raise BadInput(f"The VM '{spec.name}' has {format_size(memory)} at most. Ask for less, or raise its memory.")
     _check_policies(spec)

@@ -15,7 +15,7 @@ from vnpu.model.spec import SliceSpec, Tuning, VmSpec
 from vnpu.model.units import WHOLE, format_size
 from vnpu.planner import pools
 from vnpu.planner.capacity import refusal
-from vnpu.planner.claims import Claims
+from vnpu.planner.claims import Claims, cards_in
 from vnpu.planner.draft import Draft
 from vnpu.planner.free import Free
 from vnpu.planner.placement import Placer
@@ -119,7 +119,7 @@ def _put_settled_slices(draft: Draft, spec: VmSpec, identity: str, base: Facts |
 
 def _cards_of(draft: Draft, key: str, base: Facts | None) -> list[Card]:
     held = [draft.card(granted.card) for granted in draft.slices_of(key)]
-    held += [card for address in (base.hostdevs if base else ()) if (card := draft.card(address)) and card.listed]
+    held += cards_in(draft, base) if base else []
     return list({card.name: card for card in held if card}.values())
 
 

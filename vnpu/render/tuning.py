@@ -4,7 +4,7 @@ import math
 
 from vnpu.model.domain import Facts, Fitting
 from vnpu.model.placement import Placement
-from vnpu.model.units import MIB, WHOLE, format_cpus
+from vnpu.model.units import MIB, WHOLE, ceil_div, format_cpus, round_up
 from vnpu.render import facts, xml
 from vnpu.render.editor import Editor
 from vnpu.render.pci_bus import PciBus
@@ -159,7 +159,7 @@ def _memory_binding(editor: Editor, placement: Placement, can_bind: bool, clear:
 
 def _quota(editor: Editor, share: int | None, ours: bool) -> None:
     if share is not None and share < WHOLE:
-        period = max(_PERIOD, -(-_SHORTEST_QUOTA * WHOLE // share))
+        period = max(_PERIOD, ceil_div(_SHORTEST_QUOTA * WHOLE, share))
         editor.put(editor.section("cputune"), "period", period)
         editor.put(editor.section("cputune"), "quota", period * share // WHOLE)
     elif ours or share is not None:
@@ -187,7 +187,7 @@ def _window(editor: Editor, bars64: tuple[int, ...]) -> None:
     if now.arch != "aarch64":
         # The firmware puts the window above the memory, aligned to its own size.
         window = max(window, now.window or 0)
-        _address_bits(editor, (-(-(now.memory + (4 << 30)) // window) * window + window - 1).bit_length())
+        _address_bits(editor, (round_up(now.memory + (4 << 30), window) + window - 1).bit_length())
 
 
 def _address_bits(editor: Editor, bits: int) -> None:
