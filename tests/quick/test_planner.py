@@ -118,6 +118,12 @@ def test_a_running_vm_is_never_restarted():
         plan(Spec(vms=(replace(VM, image="/other"),)), host)
 
 
+def test_other_boot_settings_write_the_domain_anew_with_a_warning():
+    host = after(Spec(vms=(VmSpec("v"),)))
+    assert plan(Spec(vms=(VmSpec("v", vcpus=2),)), host).warnings == ()
+    assert "edits made to it by hand" in plan(Spec(vms=(VmSpec("v", firmware="efi"),)), host).warnings[0]
+
+
 def test_a_vm_loses_a_slice_only_by_pruning():
     host = after(Spec("mine", cards=(CARD,), vms=(VM,)))
     smaller = Spec("mine", cards=(CARD,), vms=(replace(VM, slices=()),))

@@ -141,6 +141,15 @@ def test_others_vnpus_are_counted_and_kept_and_an_idle_one_of_ours_is_kept_too(r
         rig.cut("whole", "--share", 100)
 
 
+def test_a_chip_in_critical_health_is_out_of_service(rig):
+    tool = rig.ascend()
+    rig.cut("a", "--share", 25)
+    tool.health = "Critical"
+    assert "critical" in rig.json("slice-info", "a")["problem"]
+    with pytest.raises(DoesNotFit, match="critical"):
+        rig.cut("b", "--share", 25)
+
+
 def test_the_mode_changes_only_when_asked_and_only_without_vnpus(rig):
     tool = rig.ascend()
     for_vm = rig.spec(

@@ -128,6 +128,16 @@ def test_the_group_is_bound_override_first_reset_and_given_back(rig):
     assert rig.kernel.writes.count(("reset", "1")) == 2 and rig.kernel.state() == before
 
 
+def test_a_detached_slice_is_taken_back_by_its_spec_or_deleted_with_it(rig):
+    rig.kernel.add(CARD)
+    rig.give()
+    for verb, slices, driver in (("apply", ["a"], "vfio-pci"), ("delete", [], "host")):
+        rig.run("detach-slice", "vm-a", "a")
+        assert rig.kernel.driver(CARD) == "host"
+        rig.run(verb, rig.folder / "spec.yaml")
+        assert ([row["name"] for row in rig.json("slice-list")], rig.kernel.driver(CARD)) == (slices, driver)
+
+
 def test_a_failed_bind_puts_the_old_driver_back(rig):
     rig.kernel.add(CARD)
     before, rig.kernel._drivers_probe = rig.kernel.state(), lambda *_: None

@@ -40,6 +40,7 @@ class NpuSmi:
     def __init__(self, address, dev):
         self.address, self.dev, self.mode, self.vnpus, self.busy, self.changes = address, dev, "docker", {}, set(), []
         self.templates, self.totals = TEMPLATES_310P, TOTALS_310P
+        self.health = "OK"
 
     def __call__(self, *arguments):
         options = dict(zip(arguments[1::2], arguments[2::2], strict=False))
@@ -50,7 +51,7 @@ class NpuSmi:
         return answer(getattr(self, f"{arguments[0]}_{options.get('-t', 'all')}".replace("-", "_"))(options))
 
     def info_all(self, _):
-        return f"| 5   310P3 | OK | NA  37  0 / 0 |\n| 0   2 | {self.address.upper()} | 0  1848 / 21525 |\n"
+        return f"| 5   310P3 | {self.health} | NA  37  0 / 0 |\n| 0   2 | {self.address.upper()} | 0  1848 / 21525 |\n"
 
     def info_topo(self, _):
         return "This device does not support querying topo."

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import click
 
-from vnpu import planner
 from vnpu.cli import common
 from vnpu.cli.common import Target
 from vnpu.host import text_file
@@ -39,9 +38,9 @@ def apply(target: Target, spec: Path, prune: bool, explain: bool, dry_run: bool,
 @click.pass_obj
 def delete(target: Target, spec: Path, dry_run: bool, as_json: bool) -> None:
     """Remove what a spec names, with its VMs' disks. Their images are kept."""
-    keys = planner.keys_named(load_spec(spec))
+    wanted = load_spec(spec)
     common.show_progress()
-    common.print_plan(target.manager(dry_run).delete(keys, missing_ok=True), as_json, dry_run)
+    common.print_plan(target.manager(dry_run).delete_spec(wanted), as_json, dry_run)
 
 
 @click.command("domxml")

@@ -64,6 +64,12 @@ def linked(survey: Survey, function: PciFunction) -> tuple[str, ...]:
     return tuple(sorted({addresses[b] for a, b in pairs if addresses.get(a) == function.address and b in addresses}))
 
 
+def sickness(survey: Survey, function: PciFunction) -> str | None:
+    """A chip goes on working through a warning or an alarm."""
+    states = {chip.health for chip in survey.once(npu_smi.chips) if chip.address == function.address}
+    return "npu-smi calls its health critical. See `npu-smi info -t health`." if "Critical" in states else None
+
+
 def _chips(found: list[Chip], address: str) -> list[Chip]:
     own = [chip for chip in found if chip.address == address]
     if not own:

@@ -4,7 +4,6 @@ import contextlib
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from vnpu.drivers import ascend, mdev, nvidia_mig
 from vnpu.drivers.ascend import AscendVnpu
@@ -123,14 +122,23 @@ def _card(survey: Survey, function: PciFunction) -> Card:
         offers=tuple(filter(None, offers)),
         identity=function.identity,
         links=_links(survey, function) if divisible and listed else (),
-        problem=_failure(folder) if listed else None,
+        problem=_failure(survey, function) if listed else None,
     )
 
 
-def _failure(folder: Path) -> str | None:
-    return (
-        "It has failed: it reads as all ones. Try `vnpu card-enable`, or reboot." if sysfs.has_failed(folder) else None
+def _failure(survey: Survey, function: PciFunction) -> str | None:
+    if sysfs.has_failed(survey.folder(function.address)):
+        return "It has failed: it reads as all ones. Try `vnpu card-enable`, or reboot."
+    with contextlib.suppress(VnpuError):  # Its offers say what is wrong with the tool.
+        return ascend.sickness(survey, function) if _answers_to_npu_smi(survey, function) else None
+    return None
+
+
+def _answers_to_npu_smi(survey: Survey, function: PciFunction) -> bool:
+    is_driven = (
+        function.driver is not None and not is_vfio(function.driver) and survey.folder(function.address).exists()
     )
+    return function.is_ascend and is_driven and tools.find("npu-smi") is not None
 
 
 def _offer(mechanism: Mechanism, survey: Survey, function: PciFunction) -> Offer | None:
@@ -143,7 +151,7 @@ def _offer(mechanism: Mechanism, survey: Survey, function: PciFunction) -> Offer
 
 def _links(survey: Survey, function: PciFunction) -> tuple[str, ...]:
     with contextlib.suppress(VnpuError):  # Many cards have none, and their tools then print an error.
-        if function.is_ascend and function.driver and tools.find("npu-smi"):
+        if _answers_to_npu_smi(survey, function):
             return ascend.linked(survey, function)
         if function.driver == "nvidia" and tools.find("nvidia-smi"):
             return nvidia_mig.linked(survey, function)

@@ -159,6 +159,16 @@ class Manager:
 
         return self.change(decide, ask_libvirt=None)
 
+    def delete_spec(self, spec: Spec) -> Plan:
+        """With those of its VMs' slices that have since been detached."""
+        named = {key_of("slice", wanted.name) for wanted, _ in planner.slices_named(spec)}
+        detached = [
+            one.key
+            for one in self.ledger.resources().values()
+            if one.key in named and one.origin == spec.origin and isinstance(one.record, Slice) and not one.record.owner
+        ]
+        return self.delete([*planner.keys_named(spec), *detached], missing_ok=True)
+
     def delete(self, keys: Iterable[str], missing_ok: bool = False) -> Plan:
         keys = list(keys)
         for vm in self.records(Vm):

@@ -111,7 +111,7 @@ def enable(manager: Manager, name: str) -> Plan:
     def decide(draft: Draft) -> None:
         card = find_card(draft, name)
         if card.problem and not manager.dry_run:
-            raise NotReady(f"The card {card.address} still reads as all ones. Only a reboot will bring it back.")
+            raise NotReady(f"The card {card.address} was looked for again, and is no better. {card.problem}")
         if draft.find(Setup, card.off_switch):
             draft.remove(key_of("setup", card.off_switch))
         for resource in draft.host.resources.values():

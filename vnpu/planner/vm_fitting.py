@@ -151,6 +151,10 @@ def _preview(draft: Draft, vm: Vm, domain: Domain | None, fitting: Fitting, skel
     after = edit.fit(before, fitting, skeleton)
     draft.previews.append(Preview(vm.name, before, after))
     now = facts.read(after)
+    if before and domain and domain.facts[0].skeleton != now.skeleton:
+        draft.warnings.append(
+            f"The domain of the VM '{vm.name}' is written anew, without any edits made to it by hand."
+        )
     if fitting.current_memory:
         check_balloon(vm.name, now)
     for finding in audit.of_edit(draft, vm, now):
