@@ -34,6 +34,9 @@ def test_a_plain_virsh_start_works():
     shell("virsh start kept")
     seen = probed("kept")
     assert (seen.count("dma=ok"), "loopback=ok" in seen, "1b36:0010" in seen) == (2, True, True)
+    # Its cards are on both nodes, so it has two cells, and each card hangs from its cell's expander bus.
+    assert seen.count("1b36:000b") == 2
+    assert {line[:1] for line in seen.splitlines() if "dma=ok" in line or "1b36:0010" in line} == {"e", "d"}
     vnpu("delete", "/root/kept.json")
     state = snapshot()
     assert not state.pop("mdevs") and not any("vfio-pci" in device for device in state.values())

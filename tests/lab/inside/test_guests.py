@@ -12,6 +12,7 @@ from vnpu.render import facts, xml
 from vnpu.runtimes import editing
 
 pytestmark = pytest.mark.usefixtures("as_it_was")
+HUGE_PAGES = Path("/sys/devices/system/node/node1/hugepages/hugepages-2048kB")
 
 
 def placed(name):
@@ -59,11 +60,13 @@ def test_a_whole_two_function_device_and_an_mdev_reach_a_guest_on_their_node():
 
 def test_a_vf_reaches_a_guest_and_stays_claimed_until_it_lets_go():
     vm = {"name": "vf", "cpu_policy": "dedicated", "slices": [{"name": "vf", "card": NVME, "via": "sriov"}]}
-    path = spec({"vms": [vm | GUEST | {"spare_ports": 1}]})
+    path = spec({"vms": [vm | GUEST | {"spare_ports": 1, "properties": {"hw:mem_page_size": "2MB"}}]})
+    assert "it has 0 free huge pages of 2MiB, and 32 are needed" in vnpu("apply", path, status=4).stderr
+    (HUGE_PAGES / "nr_hugepages").write_text("32")
     vnpu("apply", path)
     try:
         assert "1b36:0010" in probed("vf")
-        assert placed("vf") == ([4], ["1"])
+        assert (placed("vf"), (HUGE_PAGES / "free_hugepages").read_text()) == (([4], ["1"]), "0\n")
         assert "while the VM 'vf' has 0000:81:00.1" in vnpu("card-set", NVME, "--vfs", 2, status=4).stderr
         vnpu("slice-create", "second", "--card", NVME, "--share", 25)
         vnpu("attach-slice", "vf", "second")
@@ -76,6 +79,7 @@ def test_a_vf_reaches_a_guest_and_stays_claimed_until_it_lets_go():
     finally:
         vnpu("delete", path)
         vnpu("slice-delete", "second", status=None)
+        (HUGE_PAGES / "nr_hugepages").write_text("0")
 
 
 def test_any_other_card_goes_to_a_container_by_its_nodes():
