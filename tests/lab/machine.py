@@ -122,13 +122,15 @@ class Lab:
         assert self.run(INSTALL) == 0
 
     def pytest(self, *arguments):
-        return self.run(f"cd /opt/vnpu/tests && python3 -m pytest -v -p no:cacheprovider {shlex.join(arguments)}")
+        return self.run(
+            f"cd /opt/vnpu/tests && python3 -m pytest -v -p no:cacheprovider -o markers=long {shlex.join(arguments)}"
+        )
 
 
 def run_tests(lab, arguments):
     with lab.powered():
         lab.install()
-        status = lab.pytest("--ignore=test_after_reboot.py", *arguments)
+        status = lab.pytest("--ignore=test_after_reboot.py", *(arguments or ("-m", "not long")))
         lab.run("sync")
     if status or arguments:
         return status

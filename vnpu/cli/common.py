@@ -5,9 +5,8 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -27,8 +26,7 @@ _SIZES = ("memory", "free_memory", "memory_used")
 _SHARES = ("share", "free_share", "share_of_card")
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     layout: Layout
     named_uri: str | None
     settings_file: Path

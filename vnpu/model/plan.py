@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from vnpu.model.records import Record, Setup, Slice, key_of
 
@@ -70,8 +70,7 @@ class Resource:
         return f"run `vnpu card-enable {card}`" if card else "delete it again"
 
 
-@dataclass(frozen=True)
-class Preview:
+class Preview(NamedTuple):
     """A domain's XML, without its secrets, before and after a plan."""
 
     name: str

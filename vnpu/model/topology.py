@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 LOCAL_DISTANCE, REMOTE_DISTANCE = 10, 20  # ACPI's figures, for firmware that gives none.
 
@@ -14,8 +15,7 @@ _HUAWEI_BMC = (HUAWEI, 0x1711)
 _INTEL_ON_CHIP = (0x8086, "0000:00:02.0")
 
 
-@dataclass(frozen=True)
-class PagePool:
+class PagePool(NamedTuple):
     size: int
     total: int
     free: int | None = None
@@ -30,8 +30,7 @@ class Node:
     huge_pages: tuple[PagePool, ...] = ()
 
 
-@dataclass(frozen=True)
-class Cache:
+class Cache(NamedTuple):
     level: int
     size: int | None
     cpus: tuple[int, ...]

@@ -116,7 +116,7 @@ def test_16_commands_racing_for_4_vfs_get_4():
     assert sorted(row["specification"]["instance"] for row in rows) == [f"0000:81:00.{n}" for n in range(1, 5)]
 
 
-@pytest.mark.parametrize("verb", ["apply", "delete"])
+@pytest.mark.parametrize("verb", ["apply", pytest.param("delete", marks=pytest.mark.long)])
 def test_kill_9_around_every_step(as_it_was, verb):
     path = giving({"card": NVME, "via": "sriov"}, {"card": EDU}, {"card": "mtty", "template": "mtty-1"})
     whole = []
