@@ -152,6 +152,11 @@ def test_mixed_pins_only_the_masked_vcpus(mask):
     assert (found.pins[2], found.pins[3], found.pins[0]) == ((8,), (24,), (*range(9, 16), *range(25, 32)))
 
 
+def test_a_count_of_nodes_gives_equal_cells_even_at_the_cost_of_siblings():
+    found = placed(vcpus=6, properties={"hw:numa_nodes": 2}, memory="1026M")
+    assert ([(len(cell.vcpus), cell.memory >> 20) for cell in found.cells], found.threads) == ([(3, 513)] * 2, 1)
+
+
 def test_uneven_cells_go_where_each_fits():
     cells = {"hw:numa_cpus.0": "0-9,^1", "hw:numa_cpus.1": "1", "hw:numa_mem.0": 3072, "hw:numa_mem.1": 1024}
     host = settled(SERVER, reserved_cpus=tuple(range(8)))

@@ -96,6 +96,7 @@ def test_a_vm_is_placed_exactly_when_it_fits_and_nothing_is_given_twice(host, wa
         assert len(found.hostdevs) == len(vm.slices)
         assert {topology.functions[address].numa_node for address in found.hostdevs} <= set(found.nodeset)
         for cell in found.cells:
+            assert len(cell.vcpus) == vm.vcpus // vm.tuning.numa_nodes
             assert {topology.node_of[pins[vcpu]] for vcpu in cell.vcpus} == {cell.node}
             memory[cell.node] += cell.memory
         for first in range(0, vm.vcpus, found.threads):

@@ -45,9 +45,12 @@ class Request:
         """As evenly as whole cores allow, with the memory in proportion."""
         active = [core for core in self.cores(threads) if core[0] in self.enabled]
         spare = [core for core in self.cores(threads) if core[0] not in self.enabled]
-        if len(active) < count:
+        # hw:numa_nodes asks for equal cells, which fewer threads in a core can give.
+        is_unequal = self.tuning.numa_nodes and len(active) % count and threads > 1 and not self.threads
+        if len(active) < count or is_unequal:
             return ()
-        grain = self.tuning.page_size if isinstance(self.tuning.page_size, int) else 2 * MIB
+        least = MIB if self.tuning.numa_nodes else 2 * MIB
+        grain = self.tuning.page_size if isinstance(self.tuning.page_size, int) else least
         parts = _parts(active, count)
         sizes = [self.memory * len(part) // len(active) // grain * grain for part in parts]
         sizes[0] += self.memory - sum(sizes)
