@@ -82,3 +82,7 @@ def main() -> None:
         print(
             f"Planning {title}: {small / start_up:.2f} of that command; ten times the slices take {large / small:.1f}x"
         )
+
+
+if __name__ == "__main__":
+    main()

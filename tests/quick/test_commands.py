@@ -30,7 +30,7 @@ def test_cards_and_slices_are_reported(card):
     assert npu["free_memory"] == 640 << 20
     rows = [(row["name"], row["card"], row["share"], row["state"]) for row in card.json("slice-list")]
     assert rows == [("a", "npu0", 25, "available"), ("b", "npu0", 12.5, "available")]
-    assert re.search(r"b +npu0 +- +12.5% +128MiB +available", card.run("slice-list").stdout)
+    assert re.search(r"b +npu0 +- +12.5% +128MiB +normal +available", card.run("slice-list").stdout)
     assert "├── slice a  (25%, 256MiB, available)" in card.run("tree").stdout
     session = card.session("a", NEGATE)
     info = card.json("slice-info", "a")
@@ -61,7 +61,7 @@ def test_cards_and_slices_are_reported(card):
         ("card-create npu1 --cpus 8000 --memory 1G", 4, "not online"),
         ("card-set npu0 --memory 300M", 4, "hold 384MiB"),
         ("card-set npu0 --max-instances 1", 4, "allows 1"),
-        ("card-set npu0 --policy fair", 2, "Choose fixed"),
+        ("card-set npu0 --policy fair", 2, "Choose native (0), fixed (1)"),
         ("-c qemu+ssh://elsewhere.invalid/system slice-delete a", 2, "another host"),
         ("-c qemu+unix:///system?socket=/no/such/socket list", 5, "Cannot reach libvirt"),
         ("container-logs nope", 3, "no container 'nope'"),
@@ -106,7 +106,7 @@ def test_apply_converges_and_prunes_only_when_asked(host):
 
     host.run("apply", host.spec({"cards": [card_spec()], "slices": [cut("b", 70), cut("a", 20)]}))
     assert [row["share"] for row in host.json("slice-list")] == [20, 70, 10]
-    assert session._connection.alive()
+    assert session._replicas[0].connection.alive()
 
     assert not host.json("apply", host.spec({"cards": [card_spec()], "slices": [cut("a", 20)]}))["changed"]
     host.run("apply", "--prune", host.spec({"cards": [card_spec()], "slices": [cut("a", 90)]}))

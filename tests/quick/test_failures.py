@@ -36,7 +36,7 @@ def test_a_killed_worker_fails_only_the_call_in_flight(card):
         kill(worker)
         with pytest.raises(NotReady, match="ended during this call"):
             in_flight.result(20)
-    assert neighbour._connection.alive()
+    assert neighbour._replicas[0].connection.alive()
     assert_works(resting)
     assert busy.run(None, {"rounds": np.array(0)})[0][0] == 1
     usage = card.usage("a")

@@ -74,7 +74,7 @@ def test_garbage_in_a_queue_harms_only_its_writer(card, bystanders, loaded, stre
             struct.pack_into("<Q", client.memory, offset, value)
         client.ring()
         for session in bystanders * 3:  # The worker takes clients in turn, so it has met the garbage by the end.
-            assert session._connection.alive()
+            assert session._replicas[0].connection.alive()
             assert_works(session)
 
 

@@ -152,7 +152,7 @@ def test_garbage_in_the_window_harms_only_its_guest(card, writes):
             select.select([guest.interrupt], [], [], 0.002)
         guest.link.reset()
         assert guest.link.call("status")["slices"] == {}
-    assert neighbour._connection.alive()
+    assert neighbour._replicas[0].connection.alive()
     assert_works(neighbour)
 
 

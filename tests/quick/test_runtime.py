@@ -138,7 +138,7 @@ def test_an_interrupted_call_does_not_leave_its_reply_for_the_next(card):
         (None, {"x": np.ones((1, 4), np.float64)}, "Unexpected input data type"),
         (None, {"x": np.ones((1, 4), ml_dtypes.bfloat16)}, "no bfloat16 input 'x'"),
         (None, {"z": np.ones((1, 4), np.float32)}, "missing"),
-        (None, {"x": np.array(["text"])}, "numeric and boolean"),
+        (None, {"x": np.array(["text"])}, "Actual: .tensor.string"),
         (None, {"x": [[1], [2, 3]]}, "not a tensor"),
         (["nope"], {"x": np.ones((1, 4), np.float32)}, "nope"),
     ],
@@ -172,7 +172,7 @@ def test_a_failure_reaches_only_its_own_client(card, attempt, error, said):
     with pytest.raises(error, match=said):
         attempt(card)
     for session in bystanders:
-        assert session._connection.alive()
+        assert session._replicas[0].connection.alive()
         assert_works(session)
     assert card.session("small", models.filler()).run(None, {"count": [8 << 20]})[0] == 1
 
@@ -233,7 +233,7 @@ def test_finding_a_slice(card, tmp_path, monkeypatch):
     (tmp_path / "a").symlink_to(card.socket("a").parent)
     assert_works(InferenceSession(NEGATE))
     (tmp_path / "small").symlink_to(card.socket("small").parent)
-    with pytest.raises(BadInput, match="one of: a, small"):
+    with pytest.raises(BadInput, match="one or more of: a, small"):
         InferenceSession(NEGATE)
     monkeypatch.setenv("VNPU_SLICE", "small")
     assert_works(InferenceSession(NEGATE))

@@ -1,6 +1,7 @@
 """The agent of one vNPU. To the guest's commands and workloads it looks like a card's supervisor."""
 
 import contextlib
+import functools
 import os
 import shutil
 import socket
@@ -21,14 +22,22 @@ from vnpu.wire.window import Identity
 
 class Agent:
     def __init__(
-        self, device: pci.Device, identity: Identity, folder: Path, slices_folder: Path, devices_folder: Path
+        self,
+        device: pci.Device,
+        identity: Identity,
+        folder: Path,
+        slices_folder: Path,
+        devices_folder: Path,
+        remember: Callable[[Identity], None] = lambda _: None,
     ) -> None:
         self._device, self._slices_folder = device, slices_folder
+        self._identity, self._remember = identity, remember
         self._loop = Loop()
         self._link = Link(device, identity)
         self._link.reset()
         self._relay = Relay(device, self._link, self._loop)
         self._leases: dict[str, Document] = {}
+        self._policy: str | None = None
         self._listeners: dict[str | None, socket.socket] = {}
         self._pause: float | None = None
         if device.interrupt is not None:
@@ -37,7 +46,12 @@ class Agent:
             self._loop.watch(device.recall, sys.exit)
         self._serve(None, devices_folder / identity.name)
         listener = sockets.listen(folder / control.CONTROL_SOCKET, 0o600)
-        handlers = {"put_slice": self._put_slice, "drop_slice": self._drop_slice, "status": self._status}
+        handlers = {
+            "put_slice": self._put_slice,
+            "drop_slice": self._drop_slice,
+            "set_policy": lambda request: self._set_leases(self._leases, request["policy"]),
+            "status": self.status,
+        }
         self._loop.watch(listener, lambda: control.serve_one(listener, handlers))
 
     def step(self) -> None:
@@ -66,36 +80,41 @@ class Agent:
             sys.exit()  # Without vfio-pci, nothing tells the agent of an unplug.
         if not self._link.up:
             self._relay.drop_all()
-            self._link.call("set_leases", leases=list(self._leases.values()))
+            self._link.call("set_leases", leases=list(self._leases.values()), policy=self._policy)
 
-    def _set_leases(self, leases: dict[str, Document]) -> None:
+    def _set_leases(self, leases: dict[str, Document], policy: str | None) -> None:
         self._restore_link()
         self._relay.pump()  # A program that has just ended must not count as still using the device.
-        self._link.call("set_leases", leases=list(leases.values()))
-        self._leases = leases
+        self._link.call("set_leases", leases=list(leases.values()), policy=policy)
+        self._leases, self._policy = leases, policy
 
     def _put_slice(self, request: Document) -> None:
         name = request["name"]
-        self._set_leases(self._leases | {name: {key: request[key] for key in ("name", "parent", "share", "memory")}})
+        self._set_leases(
+            self._leases | {name: {key: value for key, value in request.items() if key != "op"}}, self._policy
+        )
         if name not in self._listeners:
             self._serve(name, self._slices_folder / name)
 
     def _drop_slice(self, request: Document) -> None:
         name = request["name"]
         if name in self._leases:
-            self._set_leases({other: lease for other, lease in self._leases.items() if other != name})
+            self._set_leases({other: lease for other, lease in self._leases.items() if other != name}, self._policy)
             self._loop.forget(self._listeners[name])
             self._listeners.pop(name).close()
             shutil.rmtree(self._slices_folder / name, ignore_errors=True)
 
-    def _status(self, _: Document) -> Document:
+    def status(self, _: Document) -> Document:
         self._restore_link()
+        status = self._link.call("status")
+        if status["memory"] != self._identity.memory:  # The host has resized the slice.
+            self._identity = self._identity._replace(memory=status["memory"])
+            self._remember(self._identity)
         return {
             "agent_pid": os.getpid(),
             "wakeup": "polling" if self._device.interrupt is None else "interrupt",
             "interrupts": self._device.interrupts_seen,
-            "slices": self._link.call("status")["slices"],
-        }
+        } | {key: status[key] for key in ("policy", "preemption_level", "slices")}
 
 
 def main(folder: str, slices_folder: str, device_folder: str) -> None:
@@ -103,9 +122,13 @@ def main(folder: str, slices_folder: str, device_folder: str) -> None:
         identity = vnpu_devices.read_identity(Path(device_folder))
         if identity is None:
             raise NotReady(f"{device_folder} is not a vNPU.")
-        vnpu_devices.remember(Path(device_folder), identity)
+        remember = functools.partial(vnpu_devices.remember, Path(device_folder))
+        remember(identity)
         device = pci.open_device(Path(device_folder))
         clean_up.callback(shutil.rmtree, sockets.DEVICES_FOLDER / identity.name, ignore_errors=True)
-        return Agent(device, identity, Path(folder), Path(slices_folder), sockets.DEVICES_FOLDER).step
+        agent = Agent(device, identity, Path(folder), Path(slices_folder), sockets.DEVICES_FOLDER, remember)
+        with contextlib.suppress(VnpuError):  # The card may be starting again. Each command asks anew.
+            agent.status({})
+        return agent.step
 
     daemons.run(Path(folder), prepare)

@@ -8,32 +8,69 @@ import click
 from vnpu.cli import common
 from vnpu.cli.common import Target, parsed_by
 from vnpu.manager import hardware, reports
+from vnpu.model.engines import PROVIDERS, Engine
 from vnpu.model.errors import BadInput
 from vnpu.model.records import key_of
 from vnpu.model.spec import CardSpec, Spec
-from vnpu.model.units import parse_cpus, parse_size
+from vnpu.model.units import parse_cpus, parse_size, require_address
 
-_POLICY_HELP = "fixed: a share is a cap. native: no compute control."
 _COUNT = click.IntRange(1, 1000)
+_ENGINE_KEYS = ("engine_name", "device", "path", "options", "preemption_level")
+
+
+def _pairs(_context: click.Context, _parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str] | None:
+    for pair in given:
+        if "=" not in pair[1:]:
+            raise BadInput(f"{pair!r} does not set an engine's option. Write NAME=VALUE.")
+    return dict(pair.split("=", 1) for pair in given) or None
+
+
+def _engine_options(command: common.F) -> common.F:
+    folder = click.Path(exists=True, file_okay=False, resolve_path=True)
+    options = (
+        click.option("--engine", "engine_name", type=click.Choice(list(PROVIDERS)), help="What it computes with."),
+        click.option("--device", metavar="ADDRESS", callback=parsed_by(require_address), help="The engine's card."),
+        click.option("--engine-path", "path", type=folder, help="A folder with the engine's build of ONNX Runtime."),
+        click.option(
+            "--engine-option", "options", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="For its provider."
+        ),
+        click.option("--preemption-level", type=click.IntRange(1, 3), help="[default: the engine's highest]"),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _with_settings(card: CardSpec, given: dict[str, Any]) -> CardSpec:
+    """Naming an engine drops the settings of the one before."""
+    own = {key.removeprefix("engine_"): value for key, value in given.items() if key in _ENGINE_KEYS}
+    engine = replace(Engine() if "name" in own else card.engine, **own)
+    return replace(card, engine=engine, **{key: value for key, value in given.items() if key not in _ENGINE_KEYS})
+
+
+def _given(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 @click.command("card-create")
 @common.new_name
 @click.option("--cpus", required=True, metavar="LIST", callback=parsed_by(parse_cpus), help="Its host CPUs.")
 @click.option("--memory", required=True, metavar="SIZE", callback=parsed_by(parse_size), help="Its memory.")
-@click.option("--policy", default=CardSpec.policy, show_default=True, help=_POLICY_HELP)
+@common.policy_option("How slices share it:", default=CardSpec.policy, show_default=True)
 @click.option("--max-instances", type=_COUNT, default=CardSpec.max_instances, show_default=True, help="Most slices.")
 @click.option("--sandbox/--no-sandbox", default=True, help="Without it, a model can harm the host.")
+@_engine_options
 @common.dry_run
 @common.as_json
 @click.pass_obj
 def create(target: Target, /, dry_run: bool, as_json: bool, **settings: Any) -> None:
-    """Make an emulated card, which runs ONNX models on host CPUs.
+    """Make an emulated card, which runs ONNX models on host CPUs or on a real card.
 
     \b
     vnpu card-create npu0 --cpus 1 --memory 4GiB
     """
-    plan = target.manager(dry_run).apply(Spec(cards=(CardSpec(**settings),)), only_new=True)
+    card = _with_settings(CardSpec("", (), 0), _given(settings))
+    plan = target.manager(dry_run).apply(Spec(cards=(card,)), only_new=True)
     common.print_plan(plan, as_json, dry_run)
 
 
@@ -41,19 +78,20 @@ def create(target: Target, /, dry_run: bool, as_json: bool, **settings: Any) -> 
 @click.argument("name")
 @click.option("--cpus", metavar="LIST", callback=parsed_by(parse_cpus), help="Another count restarts workers.")
 @click.option("--memory", metavar="SIZE", callback=parsed_by(parse_size), help="At least what its slices hold.")
-@click.option("--policy", help=_POLICY_HELP)
+@common.policy_option("How slices share it:")
 @click.option("--max-instances", type=_COUNT, help="Most slices.")
+@_engine_options
 @click.option("--vfs", metavar="COUNT|auto", help="A real card's VFs. With auto, it has them while slices need them.")
 @common.dry_run
 @common.as_json
 @click.pass_obj
 def change(target: Target, /, name: str, vfs: str | None, dry_run: bool, as_json: bool, **settings: Any) -> None:
-    """Change an emulated card while it runs, or a real card's number of VFs.
+    """Change an emulated card while it runs, a real card's number of VFs, or in a guest a vNPU's policy.
 
     \b
     vnpu card-set npu0 --policy native
     """
-    given = {key: value for key, value in settings.items() if value is not None}
+    given = _given(settings)
     if vfs is not None:
         if given or not (vfs == "auto" or vfs.isdecimal()):
             raise BadInput("--vfs takes a count or auto, and goes with no other setting.")
@@ -62,8 +100,8 @@ def change(target: Target, /, name: str, vfs: str | None, dry_run: bool, as_json
         )
         return
     if not given:
-        raise BadInput("There is nothing to set. Give --cpus, --memory, --policy, --max-instances or --vfs.")
-    plan = target.manager(dry_run).change_card(name, lambda card: replace(card, **given))
+        raise BadInput("There is nothing to set. Give --policy, or another option from `vnpu card-set --help`.")
+    plan = target.manager(dry_run).change_card(name, lambda card: _with_settings(card, given))
     common.print_plan(plan, as_json, dry_run)
 
 

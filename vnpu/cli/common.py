@@ -6,24 +6,26 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
 from vnpu.host import machine
 from vnpu.manager import Manager
-from vnpu.model import units
+from vnpu.model import units, user_code
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Plan, Preview
 from vnpu.model.records import describe, key_of
 from vnpu.model.settings import Settings
+from vnpu.sched import policies
 
+F = TypeVar("F", bound=Callable[..., Any])
 Row = dict[str, Any]
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
 explain = click.option("--explain", is_flag=True, help="Say why each placement won over the others.")
 _SIZES = ("memory", "free_memory", "memory_used")
-_SHARES = ("share", "free_share", "share_of_card")
+_SHARES = ("share", "free_share", "share_of_card", "ceiling")
 
 
 class Target(NamedTuple):
@@ -56,6 +58,12 @@ def parsed_by(
 
 
 new_name = click.argument("name", callback=parsed_by(units.parse_name))
+
+
+def policy_option(help_text: str, **more: Any) -> Callable[[F], F]:
+    choices = f"{policies.CHOICES}, or FILE.py:FUNCTION."
+    callback = parsed_by(lambda value: user_code.anchored(str(value), Path.cwd()))
+    return click.option("--policy", callback=callback, help=f"{help_text} {choices}", **more)
 
 
 def show_progress() -> None:
@@ -136,7 +144,7 @@ def print_details(row: Row, json_wanted: bool) -> None:
 
 
 def cell(key: str, value: Any) -> str:
-    if value is None or value == []:
+    if value is None or value in ([], {}):
         return "-"
     if key in _SIZES:
         return units.format_size(value)
@@ -159,7 +167,7 @@ def _label(key: str) -> str:
 
 def _detail_lines(row: Mapping[str, Any], indent: str) -> Iterator[str]:
     for key, value in row.items():
-        members = [value] if isinstance(value, dict) else value
+        members = [value] if value and isinstance(value, dict) else value
         if isinstance(members, list) and members and isinstance(members[0], dict):
             yield f"{indent}{_label(key)}:"
             for member in members:

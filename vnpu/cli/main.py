@@ -18,11 +18,12 @@ from vnpu.model.errors import VnpuError
 # A command's module is imported only when it runs, so that start-up stays short.
 _COMMANDS = {
     "cards": ("card-create", "card-delete", "card-info", "card-list", "card-set"),
-    "slices": ("slice-create", "slice-delete", "slice-info", "slice-list", "exec"),
+    "slices": ("slice-create", "slice-delete", "slice-info", "slice-list", "slice-resize", "exec"),
     "specs": ("apply", "delete", "domxml"),
     "vms": ("list", "start", "shutdown", "destroy", "dumpxml", "guest-exec"),
     "tuning": ("attach-slice", "detach-slice", "release", "vcpupin", "setvcpus", "setmem", "setcpushare", "check"),
     "hardware": ("template-list", "host-mode", "card-disable", "card-enable", "restore", "watch", "install-units"),
+    "bench": ("bench",),
     "node": ("nodeinfo",),
     "containers": ("container-list", "container-logs", "container-start", "container-stop", "container-wait"),
     "guests": ("agent-start", "agent-set-up", "guest-image", "guest-package"),

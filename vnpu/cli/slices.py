@@ -13,16 +13,26 @@ from vnpu.cli.common import Target, parsed_by
 from vnpu.manager import lifecycle, reports
 from vnpu.model.errors import BadInput
 from vnpu.model.records import key_of
-from vnpu.model.spec import VIAS, Nic, SliceSpec, Spec
-from vnpu.model.units import parse_address, parse_mac, parse_share, parse_size
+from vnpu.model.spec import PRIORITIES, VIAS, Nic, SliceSpec, Spec
+from vnpu.model.units import parse_address, parse_mac, parse_share, parse_share_or_zero, parse_size
+
+_SHARE = click.option(
+    "--share", metavar="PERCENT", callback=parsed_by(parse_share_or_zero), help="Its part of the time."
+)
+_POLICY = common.policy_option("Among the slices that are cut from it, if not the one that it is under:")
+_PRIORITY_HELP = "A high one preempts its siblings, as far as its share goes."
+_CEILING_HELP = "It follows its load between its share and this."
 
 
 @click.command("slice-create")
 @common.new_name
 @click.option("--card", help="The card to cut it from.  [default: by the host's strategy]")
 @click.option("--from", "parent", metavar="SLICE", help="Cut it from a slice instead.")
-@click.option("--share", metavar="PERCENT", callback=parsed_by(parse_share), help="Its part of the time.")
+@_SHARE
 @click.option("--memory", metavar="SIZE", callback=parsed_by(parse_size), help="[default: the same part of the memory]")
+@click.option("--priority", type=click.Choice(PRIORITIES), default="normal", help=_PRIORITY_HELP)
+@click.option("--ceiling", metavar="PERCENT", callback=parsed_by(parse_share), help=_CEILING_HELP)
+@_POLICY
 @click.option("--template", help="A real card's fixed size, from template-list, instead of a share.")
 @click.option("--via", type=click.Choice(VIAS), help="How a real card is cut.  [default: by the card]")
 @click.option("--mac", metavar="ADDRESS", callback=parsed_by(parse_mac), help="Of a NIC's VF, as are the next three.")
@@ -41,11 +51,36 @@ def create(target: Target, /, explain: bool, dry_run: bool, as_json: bool, **wan
     """
     if wanted["card"] and wanted["parent"]:
         raise BadInput("A slice is cut from a --card or --from another slice. Keep one of the two.")
-    if not (wanted["share"] or wanted["template"] or wanted["via"]):
+    if wanted["share"] is None and not (wanted["template"] or wanted["via"]):
         raise BadInput("Say how much: give --share, or for a real card --template or --via.")
     nic = Nic(**{field.name: wanted.pop(field.name) for field in dataclasses.fields(Nic)})
     wanted |= {"nic": None if nic == Nic() else nic, "card": parse_address(wanted["card"] or "") or wanted["card"]}
     plan = target.manager(dry_run).apply(Spec(slices=(SliceSpec(**wanted),)), only_new=True, explain=explain)
+    common.print_plan(plan, as_json, dry_run)
+
+
+@click.command("slice-resize")
+@click.argument("name")
+@_SHARE
+@click.option("--memory", metavar="SIZE", callback=parsed_by(parse_size), help="At least what it is using.")
+@click.option("--priority", type=click.Choice(PRIORITIES), help=_PRIORITY_HELP)
+@click.option("--ceiling", metavar="PERCENT|none", help=_CEILING_HELP)
+@_POLICY
+@common.dry_run
+@common.as_json
+@click.pass_obj
+def resize(target: Target, /, name: str, dry_run: bool, as_json: bool, **settings: Any) -> None:
+    """Change a vNPU's slice while it works. What is left out stays as it is.
+
+    \b
+    vnpu slice-resize a --share 50
+    """
+    given = {key: value for key, value in settings.items() if value is not None}
+    if not given:
+        raise BadInput("There is nothing to change. Give --share, --memory, --priority, --ceiling or --policy.")
+    if "ceiling" in given:
+        given["ceiling"] = None if given["ceiling"] == "none" else parse_share(given["ceiling"])
+    plan = target.manager(dry_run).resize_slice(name, lambda spec: dataclasses.replace(spec, **given))
     common.print_plan(plan, as_json, dry_run)
 
 
@@ -64,7 +99,7 @@ def delete(target: Target, names: tuple[str, ...], dry_run: bool, as_json: bool)
 @click.pass_obj
 def list_slices(target: Target, as_json: bool) -> None:
     """List the slices."""
-    columns = ("name", "card", "parent", "share", "memory", "state", "owner")
+    columns = ("name", "card", "parent", "share", "memory", "priority", "state", "owner")
     common.print_rows(reports.slices(target.manager()), as_json, *columns)
 
 
@@ -84,12 +119,14 @@ def info(target: Target, name: str, as_json: bool) -> None:
 def execute(target: Target, name: str, command: tuple[str, ...]) -> None:
     """Run a program on a slice, passing on its streams and exit status.
 
+    Its `import onnxruntime` runs on the slice too. With several slices, as in a,b, its calls are spread over them.
+
     \b
     vnpu exec a -- python3 infer.py
     """
     manager = target.manager(recover=False)
     manager.recover(ask_libvirt=False)  # A libvirt that hangs must not hold a program up.
-    environment = lifecycle.workload_environment(manager, name)
+    environment = lifecycle.workload_environment(manager, name.split(","))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores these, and the program would inherit that.
     try:

@@ -10,20 +10,27 @@ import socket
 import struct
 import subprocess
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vnpu.device.gate import cpu_seconds
 from vnpu.host import cgroups, sandbox
 from vnpu.host.daemons import python_command
+from vnpu.model.codec import to_plain
+from vnpu.model.engines import Engine
+from vnpu.model.errors import NotReady
 from vnpu.model.units import MIB
 from vnpu.wire import documents
 from vnpu.wire.documents import Document
 from vnpu.wire.ring import QUEUE_SIZE
 
 MAX_SESSIONS = 64
+_TRIAL_TIMEOUT = 100.0
 _CREDENTIALS = struct.Struct("3i")
 # What ONNX Runtime sets up at its first model, beyond what is there when a worker reports ready.
 _ENGINE_ALLOWANCE = 16 * MIB
+# A device's libraries and their staging buffers, in the host's memory. The slice's own is on the device.
+_DEVICE_ALLOWANCE = 4096 * MIB
 # The queues and kernel memory, so that RLIMIT_DATA's clean error comes before the cgroup's kill.
 _CGROUP_ALLOWANCE = MAX_SESSIONS * QUEUE_SIZE + 64 * MIB
 _WORKER_ENVIRONMENT = {
@@ -31,6 +38,24 @@ _WORKER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "MALLOC_ARENA_MAX": "1",  # What one thread frees, another can use.
 }
+
+
+@dataclass(frozen=True)
+class CardSettings:
+    cgroup_prefix: str
+    cpus: tuple[int, ...] = ()
+    policy: str = "fixed"
+    max_instances: int = 64
+    sandbox: bool = True
+    engine: Engine = field(default_factory=Engine)
+    device_nodes: dict[str, str] = field(default_factory=dict)  # Host paths, by their place in the sandbox.
+    device_files: tuple[str, ...] = ()
+    environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def fixed_at_start(self) -> object:
+        """What a running worker cannot change."""
+        return len(self.cpus), self.sandbox, replace(self.engine, preemption_level=None)
 
 
 class Child:
@@ -79,28 +104,35 @@ class SchedulerProcess(Child):
 
 
 class WorkerProcess(Child):
-    def __init__(self, threads: int, sandboxed: bool, cgroup_name: str) -> None:
+    def __init__(self, card: CardSettings, name: str, memory: int) -> None:
         super().__init__()
         self.pid: int | None = None  # Known once it reports ready: under bubblewrap it is a grandchild.
         self.pidfd = -1
         self._baseline = 0
-        self._cgroup_name = cgroup_name
+        self._allowance = _DEVICE_ALLOWANCE if card.engine.device else _ENGINE_ALLOWANCE
+        self._cgroup_name = card.cgroup_prefix + name
+        self.complaint: str | None = None  # Why its engine would not start.
         self.cgroup: Path | None = None
         self.orders.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self.activity, their_activity = socket.socketpair()
         descriptors = [str(end.fileno()) for end in (self._their_orders, their_activity)]
-        command = [*python_command("vnpu.device.worker"), *descriptors, str(threads)]
-        command = sandbox.wrap([*command, "sandbox"]) if sandboxed else [*command, "trusted"]
-        self._spawn(command, their_activity, environment=_WORKER_ENVIRONMENT)
+        start = {"engine": to_plain(card.engine), "cpus": card.cpus, "memory": memory, "sandbox": card.sandbox}
+        command = [*python_command("vnpu.device.worker_start"), *descriptors, documents.encode(start).decode()]
+        if card.sandbox:
+            files = [*filter(None, [card.engine.path]), *card.device_files]
+            command = sandbox.wrap(command, files, card.device_nodes, has_scratch=card.engine.name != "cpu")
+        libraries = {"LD_LIBRARY_PATH": f"{card.engine.path}/lib"} if card.engine.path else {}
+        self._spawn(command, their_activity, environment=_WORKER_ENVIRONMENT | libraries | card.environment)
 
     def hear_ready(self) -> bool:
         """Read the worker's one message, and measure it before any tenant has used it."""
         try:
-            said, ancillary, _, _ = self.orders.recvmsg(16, socket.CMSG_SPACE(_CREDENTIALS.size))
-            if not said:
+            said, ancillary, _, _ = self.orders.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
+            if said != b"ready":
+                self.complaint = said.decode(errors="replace") or None
                 return False
             pid = _CREDENTIALS.unpack(ancillary[0][2])[0]
-            self._baseline = _data_size(pid) + _ENGINE_ALLOWANCE
+            self._baseline = _data_size(pid) + self._allowance
             self.pidfd = os.pidfd_open(pid)
         except OSError:
             return False
@@ -119,7 +151,7 @@ class WorkerProcess(Child):
                 os.sched_setaffinity(int(thread), cpus)
 
     def usage(self) -> tuple[float, int]:
-        """CPU seconds, and bytes that count against the slice."""
+        """CPU seconds, and bytes of the host's memory that count against the slice."""
         with contextlib.suppress(OSError):
             if self.pid is not None:
                 return cpu_seconds(self.pid), max(0, _data_size(self.pid) - self._baseline)
@@ -138,6 +170,19 @@ class WorkerProcess(Child):
         if self.cgroup is not None:
             cgroups.remove(self.cgroup)
         return status
+
+
+def try_engine(card: CardSettings) -> None:
+    """Raise NotReady unless a worker can compute with these settings."""
+    if replace(card.engine, preemption_level=None) == Engine():
+        return
+    worker = WorkerProcess(card, "trial", 256 * MIB)
+    try:
+        worker.orders.settimeout(_TRIAL_TIMEOUT)
+        if not worker.hear_ready():
+            raise NotReady(worker.complaint or f"The {card.engine.name} engine crashed or hung as it started.")
+    finally:
+        worker.end()
 
 
 def _data_size(pid: int) -> int:

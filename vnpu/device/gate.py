@@ -1,4 +1,8 @@
-"""The CPU engine's gate: all that the scheduler knows of a worker."""
+"""A worker's gate: all that the scheduler knows of it. `vnpu.device.turnstile` is the worker's side.
+
+A shut gate stops the process. That does not stop a kernel on a GPU, so below level 3 a worker also asks
+before it launches each call, and the scheduler leaves its gate open until that call has ended.
+"""
 
 import contextlib
 import os
@@ -6,7 +10,9 @@ import signal
 import socket
 import time
 
-BUSY, IDLE = b"1", b"0"
+IDLE, BUSY, ASKING = b"0", b"1", b"2"  # What a worker says.
+GRANT, GIVE_WAY, REPEAT = b"g", b"w", b"r"  # What it is told.
+PATIENCE = 1.0  # Seconds that a launched call may hold the card. After that its worker is stopped like any other.
 
 
 def cpu_seconds(pid: int) -> float:
@@ -18,15 +24,36 @@ class Gate:
     def __init__(self, pid: int, pidfd: int, activity: socket.socket) -> None:
         self._pid, self._pidfd = pid, pidfd
         self.activity = activity
+        self.launched_at: float | None = None
+        self._said = IDLE
+        self._asked_to_give_way = False
         self._open: bool | None = None  # An earlier scheduler may have left it either way.
         self._charged = 0.0
         self.take_time_used()
+        self._tell(REPEAT)
+
+    @property
+    def has_work(self) -> bool:
+        return self._said != IDLE
 
     def set_open(self, granted: bool) -> None:
         if granted != self._open:
             self._open = granted
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, signal.SIGCONT if granted else signal.SIGSTOP)
+
+    def launch(self, now: float) -> bool:
+        """Let a call through, if one is waiting."""
+        if self._said != ASKING:
+            return False
+        self._said, self.launched_at, self._asked_to_give_way = BUSY, now, False
+        self._tell(GRANT)
+        return True
+
+    def ask_to_give_way(self) -> None:
+        if not self._asked_to_give_way:
+            self._asked_to_give_way = True
+            self._tell(GIVE_WAY)
 
     def take_time_used(self) -> float:
         """CPU seconds since the last call. The kernel counts them, so a worker cannot lie."""
@@ -35,14 +62,19 @@ class Gate:
             self._charged = max(before, cpu_seconds(self._pid))
         return self._charged - before
 
-    def has_work(self) -> bool | None:
-        """The worker's latest word, or None if it has ended."""
+    def listen(self) -> bool:
+        """Take the worker's latest word. False if it has ended."""
         try:
             said = self.activity.recv(65536)
         except OSError:
-            return None
-        return said.endswith(BUSY) if said else None
+            said = b""
+        self._said, self.launched_at = said[-1:] or IDLE, None
+        return bool(said)
 
     def close(self) -> None:
         self.activity.close()
         os.close(self._pidfd)
+
+    def _tell(self, word: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self.activity.send(word, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)

@@ -8,15 +8,18 @@ from typing import NamedTuple
 from vnpu.device.tree import lease_name
 from vnpu.host.loop import Loop
 from vnpu.model.errors import BadInput, NotFound, NotReady, ProtocolError, VnpuError
+from vnpu.sched.policies import POLICIES
 from vnpu.wire import control, documents
 from vnpu.wire.bridge import Bridge
 from vnpu.wire.channel import Channel
-from vnpu.wire.documents import Document, field
+from vnpu.wire.documents import Document, field, optional
 from vnpu.wire.messages import Receiver, Sender
 from vnpu.wire.sockets import SLICE_SOCKET
 from vnpu.wire.window import CONTROL_QUEUE, Window
 
 _CONNECT_TIMEOUT = 10.0
+_LEASE_NEEDS: dict[str, type] = {"name": str, "share": int, "memory": int}
+_LEASE_MAY_HAVE: dict[str, type] = {"parent": str, "priority": str, "ceiling": int, "policy": str}
 _GUEST_MAY_SEE = ("sessions", "busy_seconds", "memory_used", "worker_failures", "last_failure")
 
 
@@ -34,12 +37,15 @@ class GuestSession:
         self._control_broken = False
         self._bridges: dict[int, Bridge] = {}
         self._leases: list[Document] = []
+        self._policy: str | None = None
         self._must_interrupt = False
         self._handlers = {
             "ping": lambda request: None,
             "open": self._open,
             "close": lambda request: self._close(field(request, "queue", int)),
-            "set_leases": lambda request: self._set_leases(field(request, "leases", list)),
+            "set_leases": lambda request: self._set_leases(
+                field(request, "leases", list), optional(request, "policy", str)
+            ),
             "status": self._status,
         }
 
@@ -62,7 +68,7 @@ class GuestSession:
             self._close(index)
         self._handlers.clear()  # They refer back to this object, and would keep its window mapped.
         with contextlib.suppress(VnpuError):  # A card that is gone holds no leases.
-            self._set_leases([])
+            self._set_leases([], None)
 
     def _serve_control(self) -> bool:
         if self._control_broken:
@@ -83,7 +89,7 @@ class GuestSession:
             raise BadInput(f"The device has no queue {index}.")
         name = lease_name(self._held.name, request.get("slice"))
         self._close(index)
-        self._set_leases(self._leases)  # A supervisor that started again has forgotten them.
+        self._set_leases(self._leases, self._policy)  # A supervisor that started again has forgotten them.
         try:
             channel = Channel.connect(self._held.slices_folder / name / SLICE_SOCKET, _CONNECT_TIMEOUT)
         except FileNotFoundError as error:
@@ -105,22 +111,28 @@ class GuestSession:
             bridge.device_queue.mark_closed()
             self._must_interrupt = True
 
-    def _set_leases(self, asked: Sequence[object]) -> None:
+    def _set_leases(self, asked: Sequence[object], policy: str | None) -> None:
         leases = [
-            {
-                "name": field(entry, "name", str),
-                "parent": entry.get("parent") if isinstance(entry, dict) else None,
-                "share": field(entry, "share", int),
-                "memory": field(entry, "memory", int),
-            }
+            {key: field(entry, key, kind) for key, kind in _LEASE_NEEDS.items()}
+            | {key: optional(entry, key, kind) for key, kind in _LEASE_MAY_HAVE.items()}
             for entry in asked
         ]
-        control.call(self._held.card_folder, "set_leases", root=self._held.name, leases=leases)
-        self._leases = leases
+        control.call(self._held.card_folder, "set_leases", root=self._held.name, leases=leases, policy=policy)
+        self._leases, self._policy = leases, policy
 
     def _status(self, _: Document) -> Document:
-        """Use of the guest's own slices, and nothing of the card or its other tenants."""
-        self._set_leases(self._leases)
-        on_card = control.call(self._held.card_folder, "status")["slices"]
-        own = {lease["name"]: on_card.get(lease_name(self._held.name, lease["name"]), {}) for lease in self._leases}
-        return {"slices": {name: {key: use.get(key) for key in _GUEST_MAY_SEE} for name, use in own.items()}}
+        """The guest's own device and slices, and nothing of the card's other tenants."""
+        self._set_leases(self._leases, self._policy)
+        card = control.call(self._held.card_folder, "status")
+        device = card["slices"].get(self._held.name)
+        if device is None:
+            raise NotFound("The device's slice is gone from its card.")
+        self._window.identity = self._window.identity._replace(memory=device["memory"])
+        self._window.publish_identity()
+        own = {one["name"]: card["slices"].get(lease_name(self._held.name, one["name"]), {}) for one in self._leases}
+        return {
+            "memory": device["memory"],
+            "policy": device["policy"] if device["policy"] in POLICIES else "custom",
+            "preemption_level": card["preemption_level"],
+            "slices": {name: {key: use.get(key) for key in _GUEST_MAY_SEE} for name, use in own.items()},
+        }

@@ -6,9 +6,10 @@ It keeps nothing that the supervisor cannot tell it again, so it may be killed a
 import socket
 import time
 
-from vnpu.device.gate import Gate
+from vnpu.device.gate import PATIENCE, Gate
 from vnpu.host.loop import Loop
-from vnpu.sched.turns import Account, Turns
+from vnpu.sched.allowances import Allowance
+from vnpu.sched.turns import AUDIT, Turns
 from vnpu.wire import documents
 
 
@@ -16,20 +17,38 @@ class Scheduler:
     def __init__(self, supervisor: socket.socket) -> None:
         self._supervisor = supervisor
         self._gates: dict[str, Gate] = {}
+        self._working: list[str] = []
         self._cores = 1
-        self._turns = Turns(time.monotonic())
+        self._audited_at = time.monotonic()
+        self._turns = Turns(self._audited_at)
         self._loop = Loop()
         self._loop.watch(supervisor, self._hear_supervisor)
 
     def step(self) -> None:
-        now = time.monotonic()
-        used = {name: gate.take_time_used() / self._cores for name, gate in self._gates.items()}
-        self._turns.settle(now, used)
-        running, pause = self._turns.decide(now)
+        now, gates = time.monotonic(), self._gates
+        self._settle(now)
+        decision = self._turns.decide()
         # Shut before opening, so that two turns never overlap.
-        for name in sorted(self._gates, key=running.__contains__):
-            self._gates[name].set_open(name in running)
-        self._loop.step(pause if self._turns.accounts else None)
+        for name in sorted(gates, key=decision.running.__contains__):
+            gates[name].set_open(name in decision.running)
+        self._working = [name for name in decision.running if name in gates and gates[name].has_work]
+        for name in self._working:
+            if gates[name].launch(now):
+                self._report(name)
+            elif name in decision.in_the_way:
+                gates[name].ask_to_give_way()
+        self._loop.step(decision.pause if gates else None)
+
+    def _settle(self, now: float) -> None:
+        read = [name for name in self._working if name in self._gates]
+        for name in read:
+            gate = self._gates[name]
+            if gate.launched_at is not None and now - gate.launched_at > PATIENCE:
+                gate.launched_at = None
+                self._report(name)
+        if now - self._audited_at >= AUDIT:
+            self._audited_at, read = now, list(self._gates)
+        self._turns.settle(now, {name: self._gates[name].take_time_used() / self._cores for name in read})
 
     def _hear_supervisor(self) -> None:
         data, descriptors, _, _ = socket.recv_fds(self._supervisor, 4096, 2)
@@ -37,28 +56,30 @@ class Scheduler:
             raise SystemExit
         order = documents.decode(data)
         name = order["slice"]
-        if order["op"] == "forget":
-            self._close_gate(name)
-            self._turns.accounts.pop(name, None)
+        if order["op"] == "put":
+            self._cores = order["cores"]
+            self._turns.put(name, order["parent"], order["allowance"] and Allowance(*order["allowance"]))
             return
-        self._cores = order["cores"]
-        # The account outlives the worker, so that crashing does not clear a debt.
-        self._turns.accounts.setdefault(name, Account(None)).cap = order["cap"]
-        if descriptors:
-            self._close_gate(name)
+        self._close_gate(name)
+        if order["op"] == "forget":
+            self._turns.forget(name)
+        else:
             gate = self._gates[name] = Gate(order["pid"], descriptors[0], socket.socket(fileno=descriptors[1]))
             self._loop.watch(gate.activity, lambda: self._hear_worker(name))
 
     def _hear_worker(self, name: str) -> None:
-        has_work = self._gates[name].has_work()
-        self._turns.accounts[name].has_work = bool(has_work)
-        if has_work is None:
+        if not self._gates[name].listen():
             self._loop.forget(self._gates[name].activity)  # The gate stays: hanging up is no way out.
+        self._report(name)
+
+    def _report(self, name: str) -> None:
+        gate = self._gates[name]
+        self._turns.report(name, gate.has_work, launched=gate.launched_at is not None)
 
     def _close_gate(self, name: str) -> None:
         gate = self._gates.pop(name, None)
         if gate is not None:
-            self._turns.accounts[name].has_work = False
+            self._turns.report(name, has_work=False)
             self._loop.forget(gate.activity)
             gate.close()
 

@@ -2,6 +2,7 @@
 
 None opens a file, makes a socket or a process, or changes a limit. None gets memory that
 RLIMIT_DATA does not count: memfds, System V segments, shared anonymous or growing mappings.
+A vendor's engine is allowed more, since it loads libraries late and talks to its driver.
 """
 
 import errno
@@ -18,16 +19,21 @@ _ALLOWED = """
     rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall
     getpid gettid getrandom getrusage sysinfo uname exit exit_group
 """.split()  # noqa: SIM905
+_FOR_LIBRARIES = """
+    openat access faccessat faccessat2 readlink readlinkat getdents64 getcwd statx statfs fstatfs pread64
+    getuid geteuid getgid getegid get_mempolicy
+""".split()  # noqa: SIM905
+_FOR_DEVICES = "ioctl mmap eventfd2 pipe2 epoll_create1 epoll_ctl epoll_wait epoll_pwait".split()  # noqa: SIM905
 _CLONE_THREAD = 0x10000
 _MAP_GROWSDOWN = 0x100
 _MAP_HUGETLB = 0x40000
 _FIONBIO = 0x5421
 
 
-def confine() -> None:
+def confine(loads_libraries: bool = False, drives_device: bool = False) -> None:
     rules = pyseccomp.SyscallFilter(pyseccomp.ERRNO(errno.EPERM))
     rules.set_attr(pyseccomp.Attr.CTL_TSYNC, 1)
-    for name in _ALLOWED:
+    for name in _ALLOWED + _FOR_LIBRARIES * loads_libraries + _FOR_DEVICES * drives_device:
         rules.add_rule(pyseccomp.ALLOW, name)
     uncounted = _MAP_GROWSDOWN | _MAP_HUGETLB
     for must_be_clear in (mmap.MAP_SHARED | uncounted, mmap.MAP_ANONYMOUS | uncounted):

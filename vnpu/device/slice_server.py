@@ -7,28 +7,20 @@ import shutil
 import signal
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
-from vnpu.device.children import MAX_SESSIONS, WorkerProcess
-from vnpu.device.tree import Node
+from vnpu.device.children import MAX_SESSIONS, CardSettings, WorkerProcess
 from vnpu.host.loop import Loop
 from vnpu.model.errors import BadInput, DoesNotFit, NotReady, VnpuError
+from vnpu.model.units import format_size
+from vnpu.sched.allowances import Node
 from vnpu.wire import channel, sockets
 from vnpu.wire.documents import Document
 
 
-@dataclass
-class CardSettings:
-    cgroup_prefix: str
-    cpus: tuple[int, ...] = ()
-    policy: str = "fixed"
-    sandbox: bool = True
-
-
 class SliceServer:
     def __init__(
-        self, node: Node, folder: Path, card: CardSettings, loop: Loop, on_ready: Callable[[str], None]
+        self, node: Node, folder: Path, card: CardSettings, loop: Loop, on_ready: Callable[[str, WorkerProcess], None]
     ) -> None:
         self.node = node
         self.divided = False
@@ -54,12 +46,9 @@ class SliceServer:
             client.close()
         return len(self._clients)
 
-    def status(self) -> Document:
+    def usage(self) -> Document:
         seconds, memory = self.worker.usage() if self.worker else (0.0, 0)
         return {
-            "share": self.node.share,
-            "memory": self.node.memory,
-            "parent": self.node.parent,
             "sessions": self.sessions(),
             "busy_seconds": round(self._earlier_seconds + seconds, 6),
             "memory_used": memory,
@@ -68,10 +57,29 @@ class SliceServer:
             "last_failure": self._last_failure,
         }
 
-    def apply_limits(self) -> None:
-        if self.worker is not None and self.worker.pid is not None:
-            self.worker.confine(self._card.cpus, self.node.memory)
-            self.worker.tell({"memory": self.node.memory})
+    def check_divisible(self) -> None:
+        if self.sessions():
+            raise VnpuError(f"'{self.node.name}' is running models, so it cannot be divided. End those programs first.")
+
+    def check_memory(self, memory: int) -> None:
+        if self.worker is None or memory == self.node.memory or not self.sessions():
+            return
+        if self._card.engine.device:
+            raise DoesNotFit(
+                f"The {self._card.engine.name} engine fixes its memory limit when a model loads, and the slice "
+                f"'{self.node.name}' has models loaded. End those programs first, or change only the share."
+            )
+        if memory < (used := self.worker.usage()[1]):
+            raise DoesNotFit(
+                f"The slice '{self.node.name}' is using {format_size(used)}, which is more than "
+                f"{format_size(memory)}. Close some of its sessions first."
+            )
+
+    def change(self, node: Node, card: CardSettings) -> None:
+        if self.worker is not None and node.memory != self.node.memory and not self.sessions():
+            self.stop_worker()  # It may be holding on to memory that no model uses.
+        self.node, self._card = node, card
+        self._apply_limits()
 
     def stop_worker(self) -> int:
         """End the worker and hang up on its clients. The next client starts another."""
@@ -96,6 +104,15 @@ class SliceServer:
         self._listener.close()
         if not keep_folder:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    @property
+    def _limits(self) -> Document:
+        return {"memory": self.node.memory, "level": self._card.engine.level}
+
+    def _apply_limits(self) -> None:
+        if self.worker is not None and self.worker.pid is not None:
+            self.worker.confine(self._card.cpus, self.node.memory)
+            self.worker.tell(self._limits)
 
     def _accept(self) -> None:
         try:
@@ -122,8 +139,7 @@ class SliceServer:
             raise DoesNotFit(f"The slice has its limit of {MAX_SESSIONS} sessions. Close one first.")
 
     def _start_worker(self) -> WorkerProcess:
-        card = self._card
-        worker = self.worker = WorkerProcess(len(card.cpus), card.sandbox, card.cgroup_prefix + self.node.name)
+        worker = self.worker = WorkerProcess(self._card, self.node.name, self.node.memory)
         self._loop.watch(worker.orders, lambda: self._worker_ready(worker))
         self._loop.watch(worker.exit_notice, self._worker_failed)
         return worker
@@ -133,13 +149,13 @@ class SliceServer:
         if worker.hear_ready():
             # No client is passed on until the limits hold.
             self._earlier_seconds -= worker.usage()[0]
-            self.apply_limits()
-            self._on_ready(self.node.name)
+            self._apply_limits()
+            self._on_ready(self.node.name, worker)
             self._announce_clients(worker)
 
     def _announce_clients(self, worker: WorkerProcess) -> None:
         for client, memory in self._unannounced:
-            if not worker.tell({"memory": self.node.memory}, [client.fileno(), memory]):
+            if not worker.tell(self._limits, [client.fileno(), memory]):
                 with contextlib.suppress(OSError):
                     client.shutdown(socket.SHUT_RDWR)
             client.close()
@@ -147,8 +163,9 @@ class SliceServer:
         self._unannounced = []
 
     def _worker_failed(self) -> None:
+        complaint = self.worker and self.worker.complaint
         status = self.stop_worker()
         number = -status if status < 0 else status - 128  # bubblewrap reports a signal as a shell does.
         self._worker_failures += 1
         killed = number in signal.valid_signals()
-        self._last_failure = f"killed by signal {number}" if killed else f"exited with status {status}"
+        self._last_failure = complaint or (f"killed by signal {number}" if killed else f"exited with status {status}")

@@ -5,23 +5,24 @@ It is told what to serve on its control socket, and stores nothing.
 
 import contextlib
 import os
-import time
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from vnpu.device import tree
-from vnpu.device.children import SchedulerProcess
-from vnpu.device.slice_server import CardSettings, SliceServer
-from vnpu.device.tree import LEASE_SEPARATOR, Node
+from vnpu.device.children import CardSettings, WorkerProcess, try_engine
+from vnpu.device.schedule import Schedule
+from vnpu.device.slice_server import SliceServer
+from vnpu.device.tree import LEASE_SEPARATOR
 from vnpu.host import cgroups, daemons
 from vnpu.host.loop import Loop
-from vnpu.model.errors import NotFound, NotReady, VnpuError
+from vnpu.model.codec import from_plain
+from vnpu.model.errors import BadInput, NotFound, NotReady
 from vnpu.model.units import format_cpus
-from vnpu.sched.policies import POLICIES
+from vnpu.sched import policies
+from vnpu.sched.allowances import Allowance, Node, allowances
 from vnpu.wire import control, sockets
 from vnpu.wire.documents import Document
-
-_RESTART_PAUSE = 0.05  # Keeps a scheduler that cannot start from taking a whole core.
 
 
 class Supervisor:
@@ -30,12 +31,14 @@ class Supervisor:
         self._slices_folder = slices_folder
         self._card = CardSettings(cgroup_prefix)
         self._slices: dict[str, SliceServer] = {}
+        self._guests_policies: dict[str, str] = {}  # By the slice that the guest holds.
+        self._allowances: dict[str, Allowance | None] = {}
         self._allowed_cpus = os.sched_getaffinity(0)
-        self._start_scheduler()
+        self._schedule = Schedule(self.loop, self._workers)
         listener = sockets.listen(folder / control.CONTROL_SOCKET, 0o600)
         handlers = {
             "configure": self._configure,
-            "put_slice": self._put_slice,
+            "put_slice": lambda request: self._put([from_plain(Node, request)]),
             "drop_slice": lambda request: self._drop(request["name"]),
             "set_leases": self._set_leases,
             "status": self._status,
@@ -45,45 +48,56 @@ class Supervisor:
     def close(self) -> None:
         for server in self._slices.values():
             server.close(keep_folder=True)  # Containers have it mounted, and outlive a restart.
-        self._scheduler.end()
+        self._schedule.close()
 
     def _configure(self, request: Document) -> None:
-        card = self._card
-        cpus = tuple(request["cpus"])
-        _check_usable(cpus)
-        if (len(cpus), request["sandbox"]) != (len(card.cpus), card.sandbox):
+        card = from_plain(CardSettings, request | {"cgroup_prefix": self._card.cgroup_prefix})
+        _check_usable(card.cpus)
+        reckoned = self._reckon(card)
+        if card.fixed_at_start != self._card.fixed_at_start:
+            try_engine(card)
             for server in self._slices.values():
-                server.stop_worker()  # Its threads and its sandbox are fixed when it starts.
-        card.cpus, card.policy, card.sandbox = cpus, request["policy"], request["sandbox"]
+                server.stop_worker()
+        self._card = card
         # The card's cores are for its workers, unless there are no others.
-        for pid in (0, self._scheduler.process.pid):
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(pid, self._allowed_cpus - set(cpus) or self._allowed_cpus)
-        self._refresh(list(self._slices))
-
-    def _put_slice(self, request: Document) -> None:
-        self._put(Node(request["name"], request["parent"], request["share"], request["memory"]))
+        others = self._allowed_cpus - set(card.cpus) or self._allowed_cpus
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, others)
+        self._schedule.keep_to(others)
+        for server in self._slices.values():
+            server.change(server.node, card)
+        self._enforce(reckoned)
 
     def _set_leases(self, request: Document) -> None:
         """Make the children of a slice exactly those that its guest asks for."""
-        root = self._server(request["root"])
-        leases = tree.checked_leases(root.node, request["leases"])
+        root = self._server(request["root"]).node
+        leases = tree.checked_leases(root, request["leases"])
+        chosen = request.get("policy") and policies.built_in(request["policy"])
         for lease in leases:
-            self._check_divisible(lease.parent)
-        prefix = root.node.name + LEASE_SEPARATOR
+            self._check_change(lease)
+        kept = {(lease.name, lease.parent) for lease in leases}
         for name, server in list(self._slices.items()):
-            kept = any((lease.name, lease.parent) == (name, server.node.parent) for lease in leases)
-            if name.startswith(prefix) and not kept:
+            if name.startswith(root.name + LEASE_SEPARATOR) and (name, server.node.parent) not in kept:
                 self._drop(name)
-        for lease in leases:
-            self._put(lease)
+        if chosen != self._guests_policies.get(root.name):
+            self._guests_policies.pop(root.name, None)
+            self._guests_policies |= {root.name: chosen} if chosen else {}
+            self._enforce_what_is_left()
+        self._put(leases)
 
     def _status(self, _: Document) -> Document:
+        slices: Document = {}
+        for name, server in self._slices.items():  # Parents first.
+            node = server.node
+            inherited = slices[node.parent]["policy"] if node.parent else self._card.policy
+            policy = self._guests_policies.get(name) or node.policy or inherited
+            slices[name] = asdict(node) | {"policy": policy} | server.usage()
         return {
             "supervisor_pid": os.getpid(),
-            "scheduler_pid": self._scheduler.process.pid,
+            "scheduler_pid": self._schedule.pid,
             "configured": bool(self._card.cpus),
-            "slices": {name: server.status() for name, server in self._slices.items()},
+            "preemption_level": self._card.engine.level,
+            "slices": slices,
         }
 
     def _server(self, name: str) -> SliceServer:
@@ -91,22 +105,42 @@ class Supervisor:
             raise NotFound(f"The card has no slice '{name}'. It may have been deleted.")
         return self._slices[name]
 
-    def _check_divisible(self, name: str | None) -> None:
-        if name in self._slices and self._slices[name].sessions():
-            raise VnpuError(f"'{name}' is running models, so it cannot be divided. End those programs first.")
+    def _workers(self) -> dict[str, WorkerProcess]:
+        return {name: one.worker for name, one in self._slices.items() if one.worker and one.worker.pid is not None}
 
-    def _put(self, node: Node) -> None:
-        server = self._slices.get(node.name)
-        if server is None:
-            if node.parent is not None:
-                self._check_divisible(node.parent)
-                self._server(node.parent).stop_worker()
-                self._server(node.parent).divided = True
-            folder = self._slices_folder / node.name
-            self._slices[node.name] = SliceServer(node, folder, self._card, self.loop, self._schedule_worker)
-        elif server.node != node:
-            server.node = node
-            self._refresh(self._subtree(node.name))
+    def _check_change(self, node: Node) -> None:
+        if node.name in self._slices:
+            leases = [one.node for one in self._slices.values() if one.node.parent == node.name]
+            tree.check_holds_leases(node, leases)
+            self._slices[node.name].check_memory(node.memory)
+        elif node.parent in self._slices:
+            self._slices[node.parent].check_divisible()
+
+    def _put(self, nodes: list[Node]) -> None:
+        """All of them or none. Parents come first."""
+        nodes = [node for node in nodes if node.name not in self._slices or self._slices[node.name].node != node]
+        if not nodes:
+            return
+        if nodes[0].parent is not None:
+            self._server(nodes[0].parent)
+        for node in nodes:
+            self._check_change(node)
+        reckoned = self._reckon(self._card, *nodes)
+        try:
+            for node in nodes:
+                if node.name in self._slices:
+                    self._slices[node.name].change(node, self._card)
+                else:
+                    self._add(node)
+        finally:
+            self._enforce(reckoned)
+
+    def _add(self, node: Node) -> None:
+        folder = self._slices_folder / node.name
+        self._slices[node.name] = SliceServer(node, folder, self._card, self.loop, self._schedule.admit)
+        if node.parent is not None:
+            self._slices[node.parent].stop_worker()
+            self._slices[node.parent].divided = True
 
     def _drop(self, name: str) -> None:
         if name not in self._slices:
@@ -114,44 +148,31 @@ class Supervisor:
         parent = self._slices[name].node.parent
         for member in self._subtree(name):
             self._slices.pop(member).close()
-            self._tell_scheduler({"op": "forget", "slice": member})
+            self._guests_policies.pop(member, None)
         if parent is not None:
             self._slices[parent].divided = len(self._subtree(parent)) > 1
+        self._enforce_what_is_left()
 
     def _subtree(self, name: str) -> list[str]:
         children = [child for child, server in self._slices.items() if server.node.parent == name]
         return [name, *(member for child in children for member in self._subtree(child))]
 
-    def _refresh(self, names: list[str]) -> None:
-        for name in names:
-            self._slices[name].apply_limits()
-            self._tell_scheduler(self._terms(name))
+    def _reckon(self, card: CardSettings, *changed: Node) -> dict[str, Allowance | None]:
+        """Raises if a user's policy fails, before anything has changed."""
+        nodes = {name: server.node for name, server in self._slices.items()} | {node.name: node for node in changed}
+        nodes |= {name: replace(nodes[name], policy=policy) for name, policy in self._guests_policies.items()}
+        return allowances(nodes.values(), card.policy, card.max_instances)
 
-    def _terms(self, name: str) -> Document:
-        nodes = {server.node.name: server.node for server in self._slices.values()}
-        cap = POLICIES[self._card.policy](tree.part_of_card(nodes, name))
-        return {"op": "put", "slice": name, "cap": cap, "cores": len(self._card.cpus)}
+    def _enforce(self, reckoned: dict[str, Allowance | None]) -> None:
+        self._allowances = reckoned
+        parents = {name: server.node.parent for name, server in self._slices.items()}
+        self._schedule.update(reckoned, parents, len(self._card.cpus))
 
-    def _schedule_worker(self, name: str) -> None:
-        worker = self._slices[name].worker
-        if worker is not None and worker.pid is not None:
-            self._tell_scheduler(self._terms(name) | {"pid": worker.pid}, worker.pidfd, worker.activity.fileno())
-
-    def _tell_scheduler(self, order: Document, *descriptors: int) -> None:
-        if not self._scheduler.tell(order, descriptors):
-            self._scheduler.process.kill()  # The next one is told everything.
-
-    def _start_scheduler(self) -> None:
-        self._scheduler = SchedulerProcess()
-        self.loop.watch(self._scheduler.exit_notice, self._restart_scheduler)
-        for name in self._slices:
-            self._schedule_worker(name)
-
-    def _restart_scheduler(self) -> None:
-        self.loop.forget(self._scheduler.exit_notice)
-        self._scheduler.end()
-        time.sleep(_RESTART_PAUSE)
-        self._start_scheduler()
+    def _enforce_what_is_left(self) -> None:
+        """A user's policy that fails cannot keep a slice from going. The others then keep their terms."""
+        with contextlib.suppress(BadInput):
+            self._allowances = self._reckon(self._card)
+        self._enforce(self._allowances)
 
 
 def _check_usable(cpus: tuple[int, ...]) -> None:

@@ -1,26 +1,14 @@
 """A card's slices as a tree, and the rule that keeps a guest within its own."""
 
-from dataclasses import dataclass
-
 from vnpu.model.errors import BadInput, DoesNotFit
+from vnpu.model.spec import PRIORITIES
 from vnpu.model.units import MIB, WHOLE, format_share, format_size, parse_name
-from vnpu.wire.documents import field
+from vnpu.sched import policies
+from vnpu.sched.allowances import Node
+from vnpu.wire.documents import field, optional
 from vnpu.wire.window import MAX_LEASES
 
 LEASE_SEPARATOR = "@"  # No name holds it, so a guest cannot spell another tenant's slice.
-
-
-@dataclass(frozen=True)
-class Node:
-    name: str
-    parent: str | None
-    share: int  # Tenths of a percent of the parent.
-    memory: int
-
-
-def part_of_card(nodes: dict[str, Node], name: str) -> float:
-    node = nodes[name]
-    return node.share / WHOLE * (part_of_card(nodes, node.parent) if node.parent else 1)
 
 
 def lease_name(root: str, name: str | None) -> str:
@@ -35,11 +23,9 @@ def checked_leases(root: Node, asked: list[object]) -> list[Node]:
     free = {root.name: (WHOLE, root.memory)}
     leases = []
     for entry in asked:
-        name = field(entry, "name", str)
-        assert isinstance(entry, dict)
-        parent = lease_name(root.name, entry.get("parent"))
-        lease = Node(lease_name(root.name, name), parent, field(entry, "share", int), field(entry, "memory", int))
-        if lease.name in free or parent not in free or lease.share < 1 or lease.memory < MIB:
+        name, lease = field(entry, "name", str), _lease(root.name, entry)
+        parent = lease.parent
+        if lease.name in free or parent not in free or lease.share < 0 or lease.memory < MIB:
             raise BadInput(f"The slice '{name}' is repeated, comes before its parent, or is empty.")
         share, memory = free[parent]
         if lease.share > share or lease.memory > memory:
@@ -50,3 +36,29 @@ def checked_leases(root: Node, asked: list[object]) -> list[Node]:
         free[lease.name] = (lease.share, lease.memory)
         leases.append(lease)
     return leases
+
+
+def check_holds_leases(node: Node, children: list[Node]) -> None:
+    """The host's ledger knows nothing of a guest's slices, so only the card can refuse this."""
+    leased = sum(child.memory for child in children if LEASE_SEPARATOR in child.name)
+    if LEASE_SEPARATOR not in node.name and leased > node.memory:
+        raise DoesNotFit(
+            f"The guest has cut {format_size(leased)} of the slice '{node.name}' into slices, which is more than "
+            f"{format_size(node.memory)}. Shrink or delete those in the guest first."
+        )
+
+
+def _lease(root: str, entry: object) -> Node:
+    priority, ceiling = optional(entry, "priority", str) or "normal", optional(entry, "ceiling", int)
+    if priority not in PRIORITIES or not 0 <= (ceiling or 0) <= WHOLE:
+        raise BadInput("A slice has an unknown priority, or a ceiling that is not a share.")
+    policy = optional(entry, "policy", str)
+    return Node(
+        lease_name(root, field(entry, "name", str)),
+        lease_name(root, optional(entry, "parent", str)),
+        field(entry, "share", int),
+        field(entry, "memory", int),
+        priority,
+        ceiling,
+        policies.built_in(policy) if policy else None,  # A guest cannot have the host run its code.
+    )

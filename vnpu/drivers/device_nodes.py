@@ -40,10 +40,17 @@ def ascend_edits(own: dict[str, str]) -> Edits:
 
 
 def nvidia_minor(address: str) -> int | None:
-    match = re.search(
-        r"Device Minor:\s*([0-9]+)", sysfs.text(device_use.PROC / f"driver/nvidia/gpus/{address}/information")
-    )
+    match = re.search(r"Device Minor:\s*([0-9]+)", _nvidia_information(address))
     return int(match[1]) if match else None
+
+
+def nvidia_uuid(address: str) -> str | None:
+    match = re.search(r"GPU UUID:\s*(GPU-[0-9a-f-]+)$", _nvidia_information(address), re.MULTILINE)
+    return match[1] if match else None
+
+
+def _nvidia_information(address: str) -> str:
+    return sysfs.text(device_use.PROC / f"driver/nvidia/gpus/{address}/information")
 
 
 def whole_card(root: Path, address: str) -> Edits:

@@ -6,10 +6,12 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from vnpu.drivers import device_nodes
 from vnpu.drivers.served import ServedDriver, make_daemon_folder
 from vnpu.host import cgroups, daemons, sandbox
 from vnpu.host.machine import make_folder
-from vnpu.model.errors import BadInput
+from vnpu.model.codec import to_plain
+from vnpu.model.errors import BadInput, NotReady
 from vnpu.model.host import Host
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Action, Args, Step
@@ -17,16 +19,34 @@ from vnpu.model.records import Attachment, Card, Grant, Slice, is_vm
 from vnpu.model.topology import Topology
 from vnpu.wire import control
 
+_SETTINGS = ("cpus", "policy", "max_instances", "sandbox", "engine")
 _QEMU_SOCKET = "ivshmem.sock"
 _LONGEST_SOCKET_PATH = 107
+_ENGINE_TIMEOUT = 120.0  # A GPU's libraries take long to load.
+_DRIVER_FACTS = ("/sys/bus", "/sys/class", "/sys/dev", "/sys/devices", "/sys/module", "/opt/rocm")
 
 
 def _start_card(args: Args) -> None:
     if args["settings"]["sandbox"]:
         sandbox.check()
+    address = args["settings"].get("engine", {}).get("device")
+    access = _device_access(Path(args["sysfs"]), address) if address else {}
     folder = make_daemon_folder(args)
     daemons.ensure(folder, "vnpu.device.supervisor", args["slices"], args["cgroup_prefix"])
-    control.call(folder, "configure", **args["settings"])
+    control.call(folder, "configure", _ENGINE_TIMEOUT, **args["settings"], **access)
+
+
+def _device_access(root: Path, address: str) -> Args:
+    """Nodes come and go with their driver, so they are looked for at each start."""
+    nodes, files = device_nodes.whole_card(root, address)
+    if not nodes:
+        raise NotReady(f"The card {address} has no device nodes for an engine to use. Load its driver.")
+    uuid = device_nodes.nvidia_uuid(address)
+    return {
+        "device_nodes": nodes,
+        "device_files": [*files, *_DRIVER_FACTS],
+        "environment": {"CUDA_VISIBLE_DEVICES": uuid} if uuid else {},
+    }
 
 
 def _stop_card(args: Args, _: None) -> None:
@@ -86,7 +106,8 @@ class EmulatedDriver(ServedDriver):
             "folder": str(layout.card_folder(card.name)),
             "slices": str(layout.slices),
             "cgroup_prefix": f"vnpu-{layout.id}-{card.name}+",
-            "settings": {"cpus": list(card.cpus), "policy": card.policy, "sandbox": card.sandbox},
+            "sysfs": str(layout.sysfs),
+            "settings": {key: to_plain(getattr(card, key)) for key in _SETTINGS},
         }
         return (Step("emulated.card", args),)
 

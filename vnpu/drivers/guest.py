@@ -1,20 +1,38 @@
 """A vNPU as its guest sees it: a card, whose slices the agent leases from the host."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from vnpu.drivers.served import ServedDriver, make_daemon_folder
 from vnpu.host import daemons, vnpu_devices
 from vnpu.model.errors import BadInput
 from vnpu.model.host import Host
 from vnpu.model.layout import Layout
-from vnpu.model.plan import Action, Args, Step
-from vnpu.model.records import Attachment, Card, Grant, is_vm
+from vnpu.model.plan import Action, Args, Resource, Step
+from vnpu.model.records import Attachment, Card, Grant, Setup, is_vm
 from vnpu.model.topology import Topology
+from vnpu.sched import policies
+from vnpu.wire import control
 from vnpu.wire.window import MAX_LEASES
 
 
 def _start_agent(args: Args) -> None:
     daemons.ensure(make_daemon_folder(args), "vnpu.agent.daemon", args["slices"], args["device"])
+
+
+def _set_policy(args: Args) -> None:
+    control.call(Path(args["folder"]), "set_policy", policy=args["policy"])
+
+
+def _unset_policy(args: Args, _: None) -> None:
+    if daemons.pid_of(Path(args["folder"])) is not None:
+        _set_policy(args | {"policy": None})
+
+
+def policy_setup(layout: Layout, card: Card, policy: str) -> Resource:
+    policy = policies.built_in(policy)
+    step = Step("guest.policy", {"folder": str(layout.card_folder(card.name)), "policy": policy})
+    return Resource(Setup(card.policy_switch, card.name, policy, automatic=False), (step,))
 
 
 def cards(layout: Layout) -> list[Card]:
@@ -29,7 +47,11 @@ class GuestDriver(ServedDriver):
     actions: Mapping[str, Action] = {
         **ServedDriver.actions,
         "guest.agent": Action("starting its agent", _start_agent),
+        "guest.policy": Action("setting its policy", _set_policy, _unset_policy),
     }
+
+    def policy_named(self, value: str) -> str:
+        return policies.built_in(value)
 
     def discover(self, layout: Layout, topology: Topology) -> list[Card]:
         return cards(layout)

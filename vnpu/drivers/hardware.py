@@ -50,6 +50,11 @@ class HardwareDriver:
             raise BadInput(
                 f"'{request.parent}' is a slice of a real card, and cannot be cut again. Hand it over whole."
             )
+        if request.share == 0 or request.priority != "normal" or request.ceiling or request.policy:
+            raise BadInput(
+                f"The card {card.name} is scheduled by its own driver, so a slice of it cannot have a priority, a "
+                "ceiling, a policy or a share of 0. Leave that out, or make an emulated card on it with --engine."
+            )
         offer = _offer_for(card, request, owner)
         if request.nic and offer.via != Sriov.via:
             raise BadInput("mac, vlan, spoof_check and trust are for a NIC's VF. Leave them out, or use `via: sriov`.")

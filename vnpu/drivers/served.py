@@ -2,10 +2,12 @@
 
 import shutil
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from vnpu.host import cdi_files, daemons
 from vnpu.host.machine import make_folder
+from vnpu.model.codec import to_plain
 from vnpu.model.driver import Reading
 from vnpu.model.errors import BadInput, VnpuError
 from vnpu.model.host import Host
@@ -13,8 +15,10 @@ from vnpu.model.layout import Layout
 from vnpu.model.plan import Action, Args, Resource, Step
 from vnpu.model.records import Attachment, Card, Grant, Slice
 from vnpu.model.spec import SliceSpec
-from vnpu.model.units import MIB, WHOLE
+from vnpu.model.units import MIB, WHOLE, format_share
 from vnpu.render import cdi
+from vnpu.sched import policies
+from vnpu.sched.allowances import Node
 from vnpu.wire import control
 from vnpu.wire.sockets import SLICE_SOCKET
 
@@ -56,16 +60,28 @@ class ServedDriver:
     }
     enforced_by: str
 
+    def policy_named(self, value: str) -> str:
+        return policies.policy_named(value)
+
     def carve(self, card: Card, request: SliceSpec, whole_memory: int, owner: str | None) -> list[Grant]:
         if request.via not in (None, "passthrough"):
             raise BadInput(f"The card '{card.name}' is a vNPU and has no {request.via}. Leave out `via`.")
-        share = request.share or WHOLE
+        share = WHOLE if request.share is None else request.share
+        if not share and not request.memory:
+            raise BadInput(f"The slice '{request.name}' has a share of 0, so it needs a memory size. Give one.")
+        if request.ceiling is not None and request.ceiling < share:
+            raise BadInput(
+                f"The slice '{request.name}' has a ceiling of {format_share(request.ceiling)}, which is below its "
+                f"share of {format_share(share)}. Raise the ceiling, or take it away."
+            )
         memory = request.memory or (whole_memory if share == WHOLE else whole_memory * share // WHOLE // MIB * MIB)
         if request.template or request.nic:
             raise BadInput(f"The card '{card.name}' is a vNPU, and has no templates or NIC settings. Give a share.")
         if request.via == "passthrough" and (request.parent or (share, memory) != (WHOLE, whole_memory)):
             raise BadInput("`via: passthrough` gives a whole card. Leave out `share`, `memory` and `from`.")
-        return [Grant(share, max(memory, MIB), request.via or "time-slice", self.enforced_by)]
+        grant = Grant(share, max(memory, MIB), request.via or "time-slice", self.enforced_by)
+        policy = request.policy and self.policy_named(request.policy)
+        return [replace(grant, priority=request.priority, ceiling=request.ceiling, policy=policy)]
 
     def seat(
         self, host: Host, card: Card, grant: Grant, name: str, siblings: Sequence[Grant], held: Collection[str]
@@ -80,9 +96,8 @@ class ServedDriver:
         return Attachment("socket", str(layout.slices / name / SLICE_SOCKET), f"{layout.cdi_kind}={name}")
 
     def slice_steps(self, host: Host, card: Card, granted: Slice) -> tuple[Step, ...]:
-        layout, grant = host.layout, granted.grant
-        folder = str(layout.slices / granted.name)
-        node = {"name": granted.name, "parent": granted.parent, "share": grant.share, "memory": grant.memory}
+        layout = host.layout
+        folder, node = str(layout.slices / granted.name), to_plain(Node.of(granted))
         cut = {"card_folder": str(layout.card_folder(granted.card)), "folder": folder, "node": node}
         device = {"cdi_name": granted.attachment.cdi_name, "socket_folder": folder}
         return Step("served.slice", cut), Step("served.cdi", {"path": str(layout.cdi_file(granted.name)), **device})

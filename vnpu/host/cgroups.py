@@ -7,25 +7,25 @@ from pathlib import Path
 _ROOT = Path("/sys/fs/cgroup")
 
 
-def _writable_parent() -> Path | None:
+def writable_parent(controller: str = "memory") -> Path | None:
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        if "memory" in controllers.split(","):
-            own = _ROOT / "memory" / path.lstrip("/")
+        if controller in controllers.split(","):
+            own = _ROOT / controller / path.lstrip("/")
             return own if os.access(own, os.W_OK) else None
         if not controllers:
             # In version 2, only a group without processes hands a controller down.
             own = _ROOT / path.lstrip("/")
             for group in (own, *own.parents):
                 with contextlib.suppress(OSError):
-                    if "memory" in (group / "cgroup.subtree_control").read_text().split():
+                    if controller in (group / "cgroup.subtree_control").read_text().split():
                         return group if os.access(group, os.W_OK) else None
     return None
 
 
 def confine(name: str, pid: int, limit: int) -> Path | None:
     """Put a process in the group of that name, under that limit. None if that is not allowed."""
-    parent = _writable_parent()
+    parent = writable_parent()
     if parent is None:
         return None
     group = parent / name
@@ -47,6 +47,6 @@ def remove(group: Path) -> None:
 
 def remove_all(prefix: str) -> None:
     """Remove the empty groups that a killed supervisor left."""
-    parent = _writable_parent()
+    parent = writable_parent()
     for group in parent.glob(f"{prefix}*") if parent else ():
         remove(group)

@@ -4,6 +4,7 @@ import ctypes.util
 import os
 import site
 import sys
+from collections.abc import Iterable, Mapping
 
 from vnpu.host import tools
 from vnpu.host.daemons import PACKAGE_FOLDER
@@ -11,14 +12,22 @@ from vnpu.model.errors import NotReady
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache")
 _CPU_FACTS = ("/sys/devices/system/cpu", "/proc/cpuinfo")  # ONNX Runtime picks its kernels by these.
+_SCRATCH_SIZE = 64 << 20
 _OPT_OUT = "or create the card with --no-sandbox if you trust every model that it will run"
 
 
-def wrap(command: list[str]) -> list[str]:
+def wrap(
+    command: list[str], files: Iterable[str] = (), nodes: Mapping[str, str] | None = None, has_scratch: bool = False
+) -> list[str]:
+    """With an engine's own `files` and device `nodes`. A vendor's libraries also expect /proc and /tmp."""
     python = {sys.prefix, sys.base_prefix, site.getusersitepackages(), str(PACKAGE_FOLDER)}
     arguments = [tools.require("bwrap"), "--unshare-all", "--unshare-user", "--cap-drop", "ALL"]
     arguments += ["--die-with-parent", "--as-pid-1", "--new-session"]
-    for path in (*_SYSTEM, *_CPU_FACTS, *sorted(python)):
+    if has_scratch:
+        arguments += ["--proc", "/proc", "--size", str(_SCRATCH_SIZE), "--tmpfs", "/tmp"]
+    for path, source in (nodes or {}).items():
+        arguments += ["--dev-bind", source, path]
+    for path in (*_SYSTEM, *_CPU_FACTS, *sorted(python), *files):
         arguments += ["--ro-bind-try", path, path]
     arguments += ["--dev-bind", os.devnull, os.devnull, "--dir", "/empty", "--chdir", "/empty"]
     return [*arguments, "--remount-ro", "/", "--", *command]

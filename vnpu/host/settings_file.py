@@ -1,16 +1,13 @@
 """Reading a host's settings."""
 
-import importlib
-import os
 import re
-import runpy
-import stat
 from pathlib import Path
 
 from vnpu.host import nova_properties, yaml_tree
 from vnpu.host import spec_values as read
 from vnpu.host.spec_values import Keys
 from vnpu.host.yaml_tree import Value
+from vnpu.model import user_code
 from vnpu.model.settings import Rule, Settings
 from vnpu.model.spec import DeviceMatch
 
@@ -55,14 +52,4 @@ def _pci_id(value: Value) -> int:
 
 
 def _rule(value: Value) -> Rule:
-    source, _, name = value.text().rpartition(":")
-    if not source:
-        raise value.error("Write the rule as FILE.py:FUNCTION or MODULE:FUNCTION.")
-    path = read.path(value, source) if source.endswith(".py") else None
-    if path and os.path.exists(path) and os.stat(path).st_mode & stat.S_IWOTH:
-        raise value.error(f"Anyone can write to {path}, and vnpu would run it. Use `chmod o-w`.")
-    try:
-        rule: Rule = runpy.run_path(path)[name] if path else getattr(importlib.import_module(source), name)
-    except Exception as error:
-        raise value.error(f"Cannot load the rule {value.text()}: {error!r}. Mend it, or remove the key.") from error
-    return rule
+    return value.parsed(lambda text: user_code.load(user_code.anchored(str(text), value.folder)))

@@ -10,7 +10,9 @@ from vnpu.host import nova_properties, yaml_tree
 from vnpu.host import spec_values as read
 from vnpu.host.spec_values import Keys
 from vnpu.host.yaml_tree import Value
+from vnpu.model.engines import PROVIDERS, Engine
 from vnpu.model.spec import NEW_ONLY, CardSpec, ContainerSpec, Image, SliceSpec, Spec, VmSpec, Volume
+from vnpu.model.units import require_address
 
 _MOST_VCPUS = 4096
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -35,15 +37,27 @@ def _card(value: Value) -> CardSpec:
         "cpus": read.cpus,
         "memory": read.size,
         "sandbox": read.boolean,
+        "engine": _engine,
     }
     keys: Keys = {
         "name": read.name,
         "emulated": lambda emulated: emulated.fields(hardware, "cpus", "memory"),
-        "policy": Value.text,
+        "policy": read.policy,
         "max_instances": read.number(1, 9999),
     }
     fields = value.fields(keys, "name", "emulated")
     return CardSpec(**fields.pop("emulated"), **fields)
+
+
+def _engine(value: Value) -> Engine:
+    keys: Keys = {
+        "name": read.one_of(*PROVIDERS),
+        "device": lambda device: device.parsed(require_address),
+        "path": read.path,
+        "options": lambda options: {key.text(): setting.text() for key, setting in options.pairs()},
+        "preemption_level": read.number(1, 3),
+    }
+    return Engine(**value.fields(keys)) if value.is_mapping else Engine(read.one_of(*PROVIDERS)(value))
 
 
 def _named_slice(value: Value) -> SliceSpec:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from vnpu.host.yaml_tree import Value
-from vnpu.model import units
-from vnpu.model.spec import VIAS, Nic, SliceSpec
+from vnpu.model import units, user_code
+from vnpu.model.spec import PRIORITIES, VIAS, Nic, SliceSpec
 
 T = TypeVar("T")
 Reader = Callable[[Value], T]
@@ -66,12 +66,19 @@ def path(value: Value, text: str | None = None) -> str:
     return os.path.normpath(value.folder / os.path.expanduser(text or value.text()))
 
 
+def policy(value: Value) -> str:
+    return user_code.anchored(value.text(), value.folder)
+
+
 def slice_spec(value: Value, *required: str) -> SliceSpec:
     keys: Keys = {
         "name": name,
         "card": lambda card: units.parse_address(card.text()) or card.text(),
         "from": name,
-        "share": share,
+        "share": lambda share: share.parsed(units.parse_share_or_zero),
+        "ceiling": share,
+        "priority": one_of(*PRIORITIES),
+        "policy": policy,
         "memory": size,
         "via": one_of(*VIAS),
         "template": Value.text,

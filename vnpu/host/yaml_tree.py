@@ -38,6 +38,10 @@ class Value:
     def is_list(self) -> bool:
         return isinstance(self._node, yaml.SequenceNode)
 
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self._node, yaml.MappingNode)
+
     def error(self, message: str) -> BadInput:
         return BadInput(f"{self._file}, line {self._node.start_mark.line + 1}: {message}")
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from vnpu import planner, runtimes
-from vnpu.drivers import DRIVERS
+from vnpu.drivers import DRIVERS, guest
 from vnpu.host import device_use, machine, sysfs
 from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
 from vnpu.manager import one_ledger
 from vnpu.manager.upkeep import Upkeep
+from vnpu.model import user_code
 from vnpu.model.driver import Reading
 from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
 from vnpu.model.host import Host
@@ -23,7 +24,7 @@ from vnpu.model.layout import Layout
 from vnpu.model.plan import Busy, Plan, Resource
 from vnpu.model.records import Card, Record, Setup, Slice, Vm, describe, key_of
 from vnpu.model.settings import Settings
-from vnpu.model.spec import CardSpec, Spec
+from vnpu.model.spec import CardSpec, SliceSpec, Spec
 from vnpu.model.topology import Topology
 from vnpu.planner import tidy
 from vnpu.runtimes import domains
@@ -151,13 +152,22 @@ class Manager:
 
     def change_card(self, name: str, change: Callable[[CardSpec], CardSpec]) -> Plan:
         def decide(host: Host) -> Plan:
-            if any(name in (card.name, card.address) for card in host.found_cards):
-                raise BadInput(f"The card '{name}' is not emulated, so its own driver fixes its size and its policy.")
+            for found in host.found_cards:
+                if name in (found.name, found.address):
+                    return self._change_found_card(host, found, change)
             card = self.record(Card, name)
-            spec = CardSpec(name, card.cpus, card.memory, str(card.policy), card.max_instances, card.sandbox)
-            return planner.plan_apply(host, DRIVERS, Spec(cards=(change(spec),)))
+            old = CardSpec(
+                name, card.cpus, card.memory, str(card.policy), card.max_instances, card.sandbox, card.engine
+            )
+            spec = Spec(cards=(change(old),))
+            _check_files(spec)
+            return planner.plan_apply(host, DRIVERS, spec)
 
         return self.change(decide, ask_libvirt=None)
+
+    def resize_slice(self, name: str, change: Callable[[SliceSpec], SliceSpec]) -> Plan:
+        _check_files(Spec(slices=(change(SliceSpec(name)),)))
+        return self.change(lambda host: planner.plan_resize(host, DRIVERS, name, change))
 
     def delete_spec(self, spec: Spec) -> Plan:
         """With those of its VMs' slices that have since been detached."""
@@ -209,6 +219,14 @@ class Manager:
                     ) from None
                 self.journal.wait_for(busy.resource)
                 self._forget()
+
+    def _change_found_card(self, host: Host, card: Card, change: Callable[[CardSpec], CardSpec]) -> Plan:
+        if card.driver != "guest":
+            raise BadInput(f"The card '{card.name}' is not emulated, so its own driver fixes its size and its policy.")
+        blank = CardSpec(card.name, (), 0, policy="", max_instances=0)
+        if replace(change(blank), policy="") != blank:
+            raise BadInput(f"A guest can set only the policy of its vNPU '{card.name}'. The rest is up to the host.")
+        return planner.plan_setup(host, DRIVERS, guest.policy_setup(self.layout, card, change(blank).policy))
 
     def _domains_bear_on(self, spec: Spec) -> bool:
         """Their pins matter to an emulated card, and their devices to a real card's slice."""
@@ -275,6 +293,10 @@ def _check_files(spec: Spec) -> None:
     volumes = [*(file for vm in spec.vms for file in vm.files), *(v for c in containers for v in c.volumes)]
     paths = [path for vm in spec.vms for path in (vm.image, vm.kernel, vm.initrd) if path]
     paths += [container.image.source for container in containers if container.image.kind != "name"]
+    paths += [card.engine.path for card in spec.cards if card.engine.path]
+    policies = [*(card.policy for card in spec.cards), *(one.policy or "" for one, _ in planner.slices_named(spec))]
+    for policy in filter(user_code.is_reference, policies):
+        user_code.load(policy)
     for path in (*paths, *(volume.source for volume in volumes if volume.is_path)):
         if not os.access(path, os.R_OK):
             raise BadInput(f"The spec names {path}, which is missing or unreadable. Paths are relative to the spec.")

@@ -9,6 +9,7 @@ from vnpu.manager.core import Manager
 from vnpu.model.domain import Domain
 from vnpu.model.errors import BadInput, NotFound, VnpuError
 from vnpu.model.records import Container, Slice, Vm, describe, key_of
+from vnpu.render import cdi
 from vnpu.runtimes import domains, podman
 from vnpu.runtimes.guest import Guest
 from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET
@@ -64,24 +65,28 @@ def locate_container(manager: Manager, name: str, vm_name: str | None) -> Contai
     return guest_of(manager, homes[0])
 
 
-def workload_environment(manager: Manager, name: str) -> dict[str, str]:
-    """The environment in which a program finds a slice, or in a guest a whole vNPU."""
+def workload_environment(manager: Manager, names: list[str]) -> dict[str, str]:
+    """The environment in which a program finds these slices, or in a guest whole vNPUs."""
     domains.check_local(manager.uri)
-    slices = {granted.name: granted for granted in manager.records(Slice)}
-    if name not in slices and any(card.name == name for card in guest.cards(manager.layout)):
-        socket = str(DEVICES_FOLDER / name / SLICE_SOCKET)
-    else:
-        granted = manager.record(Slice, name)
-        if granted.owner is not None:
-            raise VnpuError(f"The slice '{name}' belongs to the {describe(granted.owner)}. Run the program there.")
-        if granted.attachment.kind != "socket":
-            raise BadInput(f"The slice '{name}' is of a real card. Give it to a VM or a container.")
-        socket = granted.attachment.path
+    sockets = [_socket_of(manager, name) for name in names]
     # So that any Python with numpy can import the runtime, without seeing vnpu's own libraries.
     runtime = manager.layout.state / "runtime"
-    machine.link(runtime / "vnpu", PACKAGE_FOLDER)
-    python_path = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(runtime))))
-    return {**os.environ, "VNPU_SLICE": socket, "PYTHONPATH": python_path}
+    for name, folder in cdi.importable(PACKAGE_FOLDER).items():
+        machine.link(runtime / name, folder)
+    python_path = os.pathsep.join(filter(None, (str(runtime), os.environ.get("PYTHONPATH"))))
+    return {**os.environ, "VNPU_SLICE": ",".join(sockets), "PYTHONPATH": python_path}
+
+
+def _socket_of(manager: Manager, name: str) -> str:
+    is_slice = any(granted.name == name for granted in manager.records(Slice))
+    if not is_slice and any(card.name == name for card in guest.cards(manager.layout)):
+        return str(DEVICES_FOLDER / name / SLICE_SOCKET)
+    granted = manager.record(Slice, name)
+    if granted.owner is not None:
+        raise VnpuError(f"The slice '{name}' belongs to the {describe(granted.owner)}. Run the program there.")
+    if granted.attachment.kind != "socket":
+        raise BadInput(f"The slice '{name}' is of a real card. Give it to a VM or a container.")
+    return granted.attachment.path
 
 
 def _changeable(manager: Manager, name: str, must_run: bool) -> Domain:

@@ -1,6 +1,6 @@
 """Where VMs run: changing their pins and sizes, and auditing them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from vnpu import planner
@@ -15,6 +15,7 @@ from vnpu.model.plan import Plan
 from vnpu.model.records import Vm, key_of
 from vnpu.planner import audit, vm_changes
 from vnpu.planner.audit import Finding
+from vnpu.planner.claims import Claims
 from vnpu.planner.draft import Draft
 from vnpu.runtimes import editing
 
@@ -74,3 +75,11 @@ def mend(manager: Manager, name: str, explain: bool) -> Plan:
         resource = manager.ledger.resources()[key_of("vm", vm.name)]
         manager.journal.do(resource.key, next(step for step in resource.steps if "fitting" in step.args))
     return plan
+
+
+def free_cpu(manager: Manager, allowed: Collection[int], wanted: int | None) -> int:
+    """The one that is wanted, or else the last, of those that no card or VM claims."""
+    claims = Claims(Draft(manager.observe(ask_libvirt=None), DRIVERS))
+    cpu = max(claims.free_cpus(allowed) or allowed) if wanted is None else wanted
+    claims.check_free([cpu])
+    return cpu

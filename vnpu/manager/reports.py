@@ -56,8 +56,18 @@ def cards(manager: Manager, host: Host | None = None) -> list[Row]:
         }
         row |= {"slices": [one.name for one in draft.records(Slice) if one.card == card.name]}
         row |= _pci_facts(host.topology.functions.get(card.address or ""))
-        rows.append(row | ({"sandbox": card.sandbox} if card.cpus else {}) | reading.details)
+        rows.append(row | (_emulation(card) if card.cpus else {}) | reading.details)
     return rows
+
+
+def _emulation(card: Card) -> Row:
+    engine = card.engine
+    return {
+        "sandbox": card.sandbox,
+        "engine": {"name": engine.name, "provider": engine.provider.name, "device": engine.device}
+        | {"path": engine.path, "options": engine.options, "preemption_levels": list(engine.levels)},
+        "preemption_level": engine.level,
+    }
 
 
 def _pci_facts(function: PciFunction | None) -> Row:
@@ -112,6 +122,9 @@ def _slice(one: Slice, card: Card | None, reading: Reading, problem: str | None,
         "parent": one.parent,
         "share": percent(one.grant.share),
         "memory": one.grant.memory or None,
+        "priority": one.grant.priority,
+        "ceiling": one.grant.ceiling and percent(one.grant.ceiling),
+        "policy": one.grant.policy,
         "asked": one.grant.asked and _asked(one.grant.asked),
         "state": "unavailable" if problem else "in-use" if sessions else "available",
         "problem": problem,
@@ -137,6 +150,7 @@ def _slice(one: Slice, card: Card | None, reading: Reading, problem: str | None,
         "usage": _usage(use),
         "guest_slices": [
             {"name": name.partition("@")[2], "share": percent(lease["share"]), "memory": lease["memory"]}
+            | {"priority": lease["priority"], "ceiling": lease["ceiling"] and percent(lease["ceiling"])}
             | {"parent": lease["parent"].partition("@")[2] or None, "usage": _usage(lease)}
             for name, lease in leases.items()
         ],

@@ -10,7 +10,7 @@ from vnpu.manager import one_ledger
 from vnpu.model.errors import VnpuError
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Action, Resource, State
-from vnpu.model.records import RECORD_TYPES, Card, Slice, describe
+from vnpu.model.records import RECORD_TYPES, Card, Setup, Slice, describe
 
 log = logging.getLogger(__name__)
 
@@ -87,4 +87,11 @@ class Upkeep:
                 own = [pair for pair in slices if pair[0].card == card.name]
                 reading = DRIVERS[card.driver].read(self._layout, card, [granted for granted, _ in own])
                 yield from [resource] * bool(reading.problem)
+                yield from (
+                    one
+                    for one in ready
+                    if isinstance(one.record, Setup)
+                    and one.record.name == card.policy_switch
+                    and one.record.value != reading.details.get("policy")
+                )
                 yield from (one for granted, one in own if granted.name not in reading.slices)

@@ -7,6 +7,11 @@ class VnpuError(Exception):
     """The operation failed and changed nothing. The message gives the cause and the fix."""
 
     exit_status = 1
+    cause: str | None = None  # The name of the exception that ONNX Runtime raised, if that is where it began.
+
+    def caused_by(self, cause: str | None) -> VnpuError:
+        self.cause = cause
+        return self
 
 
 class BadInput(VnpuError):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from vnpu.model.records import Record, Setup, Slice, key_of
+from vnpu.model.records import Card, Record, Setup, Slice, key_of
 
 Args = dict[str, Any]
 
@@ -61,6 +61,8 @@ class Resource:
     @property
     def is_on_hardware(self) -> bool:
         record = self.record
+        if isinstance(record, Card):
+            return record.engine.device is not None
         return bool(self.steps if isinstance(record, Setup) else isinstance(record, Slice) and record.grant.template)
 
     @property

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from vnpu.model.engines import Engine
 from vnpu.model.offer import Offer
 from vnpu.model.placement import Placement
 from vnpu.model.spec import ContainerSpec, SliceSpec, VmSpec
@@ -25,11 +26,17 @@ class Card:
     identity: str | None = None
     links: tuple[str, ...] = ()  # The cards that it has a link of its own to, such as NVLink or HCCS.
     problem: str | None = None
+    engine: Engine = field(default_factory=Engine)  # Of an emulated card.
 
     @property
     def off_switch(self) -> str:
         """The name of the Setup that keeps it out of the pool."""
         return f"off-{self.name}"
+
+    @property
+    def policy_switch(self) -> str:
+        """The name of the Setup in which a guest keeps the policy that it chose for its vNPU."""
+        return f"policy-{self.name}"
 
 
 @dataclass(frozen=True)
@@ -61,12 +68,16 @@ class Grant:
     memory: int
     via: str
     enforced_by: str
-    # The rest is for real cards.
+    # These are for real cards.
     template: str | None = None
     uses: dict[str, int] = field(default_factory=dict)
     seat: str | None = None  # Which VF, mdev or instance it is.
     details: dict[str, Any] = field(default_factory=dict)
     asked: SliceSpec | None = None
+    # These are for vNPUs.
+    priority: str = "normal"
+    ceiling: int | None = None
+    policy: str | None = None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from vnpu.model.engines import Engine
+
 
 @dataclass(frozen=True)
 class CardSpec:
@@ -11,6 +13,7 @@ class CardSpec:
     policy: str = "fixed"
     max_instances: int = 64
     sandbox: bool = True
+    engine: Engine = field(default_factory=Engine)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Nic:
 
 
 VIAS = ("passthrough", "sriov", "mdev", "vgpu", "vnpu", "mig")
+PRIORITIES = ("normal", "high")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,9 @@ class SliceSpec:
     match: DeviceMatch | None = None
     template: str | None = None
     nic: Nic | None = None
+    priority: str = "normal"
+    ceiling: int | None = None  # The most that it may grow to, while others leave the time unused.
+    policy: str | None = None  # Among the slices that are cut from it.
 
 
 @dataclass(frozen=True)

@@ -60,12 +60,17 @@ def format_size(size: int) -> str:
     return f"{hundredths / 100:g}{('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def parse_share(value: object) -> int:
+def parse_share(value: object, least: int = 1) -> int:
     match = _SHARE.fullmatch(str(value).strip())
-    share = int(match[1]) * 10 + int(match[2] or 0) if match else 0
-    if not 0 < share <= WHOLE:
-        raise BadInput(f"{value!r} is not a share. Give a percentage from 0.1 to 100, in steps of 0.1.")
+    share = int(match[1]) * 10 + int(match[2] or 0) if match else -1
+    if not least <= share <= WHOLE:
+        raise BadInput(f"{value!r} is not a share. Give a percentage from {percent(least)} to 100, in steps of 0.1.")
     return share
+
+
+def parse_share_or_zero(value: object) -> int:
+    """Whether a slice may have no share is up to its policy."""
+    return parse_share(value, least=0)
 
 
 def percent(share: int) -> int | float:
@@ -83,6 +88,13 @@ def parse_address(value: str) -> str | None:
         return None
     domain, bus, slot, function = (int(part, 16) for part in match.groups("0"))
     return f"{domain:04x}:{bus:02x}:{slot:02x}.{function}"
+
+
+def require_address(value: object) -> str:
+    address = parse_address(str(value))
+    if address is None:
+        raise BadInput(f"{value!r} is not a PCI address. Write it like 0000:3b:00.0, as `vnpu card-list` shows it.")
+    return address
 
 
 def parse_mac(value: object) -> str:

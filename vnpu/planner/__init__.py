@@ -3,21 +3,23 @@
 The modules about VMs are imported on first use, since they need lxml and a guest has none.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from vnpu.model.driver import Driver
 from vnpu.model.host import Host
-from vnpu.model.plan import Plan
-from vnpu.model.records import Card, Setup, Vm, key_of
+from vnpu.model.plan import Plan, Resource
+from vnpu.model.records import Card, Setup, Slice, Vm, key_of
 from vnpu.model.spec import SliceSpec, Spec
+from vnpu.planner import setups
 from vnpu.planner.capacity import check_capacity
 from vnpu.planner.card_choice import choose_types
 from vnpu.planner.cards import put_card
 from vnpu.planner.containers import put_container
 from vnpu.planner.draft import Draft
 from vnpu.planner.flavor import with_counted_slices
-from vnpu.planner.slices import put_slice
+from vnpu.planner.sharing import check_policies
+from vnpu.planner.slices import put_slice, resize
 
 
 def keys_named(spec: Spec) -> list[str]:
@@ -70,8 +72,30 @@ def plan_delete(host: Host, drivers: Mapping[str, Driver], keys: Iterable[str], 
     return draft.plan()
 
 
+def plan_resize(host: Host, drivers: Mapping[str, Driver], name: str, change: Callable[[SliceSpec], SliceSpec]) -> Plan:
+    draft = Draft(host, drivers)
+    old = draft.require(Slice, name)
+    resize(draft, old, change)
+    check_capacity(draft)
+    check_policies(draft)
+    for vm in draft.records(Vm):
+        if key_of("vm", vm.name) == old.owner:
+            from vnpu.planner.vms import check_containers
+
+            check_containers(draft, vm.spec)
+    return draft.plan()
+
+
+def plan_setup(host: Host, drivers: Mapping[str, Driver], setup: Resource) -> Plan:
+    draft = Draft(host, drivers)
+    setups.choose(draft, setup)
+    check_policies(draft)
+    return draft.plan()
+
+
 def finish(draft: Draft) -> Plan:
     check_capacity(draft)
+    check_policies(draft)
     if draft.records(Vm):
         from vnpu.planner.vm_fitting import fit_vms
 

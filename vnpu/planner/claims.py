@@ -114,8 +114,10 @@ def domain_holders(draft: Draft, but_uuid: str = "") -> dict[str, str]:
 
 
 def slice_holders(draft: Draft, but: Callable[[Slice], bool] = lambda _: False) -> dict[str, str]:
+    """Who in the ledger has each PCI function: a slice's owner, or an emulated card that computes on it."""
     held = [(address, one) for address, one in draft.held_functions.items() if not but(one)]
-    return {address: f"the {describe(one.owner or key_of('slice', one.name))}" for address, one in held}
+    beneath = {card.engine.device: f"the card '{card.name}'" for card in draft.records(Card) if card.engine.device}
+    return beneath | {address: f"the {describe(one.owner or key_of('slice', one.name))}" for address, one in held}
 
 
 def cards_in(draft: Draft, facts: Facts) -> list[Card]:
@@ -127,7 +129,7 @@ def cards_in(draft: Draft, facts: Facts) -> list[Card]:
 
 def unavailable_functions(draft: Draft) -> set[str]:
     used_by_host = (function.address for function in draft.host.topology.functions.values() if function.host_use)
-    return {*domain_holders(draft), *draft.held_functions, *used_by_host}
+    return {*domain_holders(draft), *slice_holders(draft), *used_by_host}
 
 
 def free_on(draft: Draft, card: Card) -> Free:

@@ -1,11 +1,11 @@
 """Slices: where each is cut from, who holds it, and whether it fits."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
 from vnpu.model.plan import Resource
-from vnpu.model.records import Card, Grant, Slice, describe, is_vm, key_of
+from vnpu.model.records import Card, Container, Grant, Slice, Vm, describe, is_vm, key_of
 from vnpu.model.settings import Candidate
 from vnpu.model.spec import SliceSpec
 from vnpu.planner import capacity, card_choice, claims, ranking, setups
@@ -46,8 +46,6 @@ def put_slice(
     if old is not None:
         _check_changeable(draft, old, card, spec, owner)
     grant = old.grant if old and old.grant.asked else _grant(draft, card, spec, owner, is_new=old is None)
-    if old and old.attachment.kind != "socket" and old.grant.memory != grant.memory:
-        raise VnpuError(f"The memory of '{old.name}' is fixed while a VM holds it. Detach it first.")
     if old and old.grant.asked and old.owner == owner:
         draft.put(draft.resource(key_of("slice", spec.name)))
         return old
@@ -57,6 +55,36 @@ def put_slice(
         _check_functions(draft, card, granted, beside, uuid)
     _enter(draft, card, granted)
     return granted
+
+
+def resize(draft: Draft, old: Slice, change: Callable[[SliceSpec], SliceSpec]) -> None:
+    """Its owner's spec changes with it, or the next edit of that VM would put the old size back."""
+    card, grant = draft.card(old.card), old.grant
+    if card is None:
+        raise NotFound(f"The card '{old.card}' of the slice '{old.name}' is gone. See `vnpu slice-info`.")
+    if grant.asked:
+        raise BadInput(f"The slice '{old.name}' is cut by {grant.via}, which cannot resize it. Delete it first.")
+
+    def resized(spec: SliceSpec) -> SliceSpec:
+        now = replace(spec, share=grant.share, memory=grant.memory, via=None)
+        return change(replace(now, priority=grant.priority, ceiling=grant.ceiling, policy=grant.policy))
+
+    wanted = resized(SliceSpec(old.name, old.card, old.parent))
+    _enter(draft, card, replace(old, grant=_grant(draft, card, wanted, old.owner, is_new=False)))
+    kind, _, name = (old.owner or "").partition("/")
+    owner: Vm | Container
+    if kind == "vm":
+        vm = draft.require(Vm, name)
+        slices = tuple(resized(one) if one.name == old.name else one for one in vm.spec.slices)
+        owner = replace(vm, spec=replace(vm.spec, slices=slices))
+    elif kind == "container":
+        container = draft.require(Container, name)
+        owner = replace(
+            container, spec=replace(container.spec, slice=container.spec.slice and resized(container.spec.slice))
+        )
+    else:
+        return
+    draft.revise(replace(draft.resource(key_of(kind, name)), record=owner))
 
 
 def hand_over(draft: Draft, old: Slice, owner: str | None, uuid: str = "") -> None:

@@ -58,7 +58,13 @@ def put_vm(draft: Draft, spec: VmSpec, prune: bool = False, place_anew: bool = F
     for wanted, option in zip(open_slices, fit.chosen, strict=True):
         draft.chosen_grants[wanted.name] = option.grant
         put_slice(draft, replace(wanted, card=option.card.name), key, uuid=identity)
-    _check_containers(draft, spec)
+    check_containers(draft, spec)
+    draft.warnings += [
+        f"The container '{container.name}' gets a copy of {volume.source}: what it writes stays in the VM."
+        for container in spec.containers
+        for volume in container.volumes
+        if volume.is_path and not volume.read_only
+    ]
     if not spec.existing:
         spec = _settled(draft, spec, old)
     vm = Vm(spec.name, spec, host.hypervisor.uri, identity, placement)
@@ -175,16 +181,11 @@ def _steps(host: Host, vm: Vm) -> tuple[Step, ...]:
     )
 
 
-def _check_containers(draft: Draft, spec: VmSpec) -> None:
+def check_containers(draft: Draft, spec: VmSpec) -> None:
     """The guest would refuse these too, but only after a boot."""
     held = {granted.name: granted for granted in draft.slices_of(key_of("vm", spec.name))}
     cut: dict[str, list[Grant]] = {name: [] for name in held}
     for container in spec.containers:
-        draft.warnings += [
-            f"The container '{container.name}' gets a copy of {volume.source}: what it writes stays in the VM."
-            for volume in container.volumes
-            if volume.is_path and not volume.read_only
-        ]
         if container.slice is None:
             continue
         parent = held.get(container.slice.parent or "")

@@ -10,6 +10,11 @@ STATE_FILE = "state"  # In a slice's folder, where `vnpu watch` tells its owner 
 _VERSION = "0.5.0"  # Older engines refuse a version that they do not know.
 
 
+def importable(package_folder: Path) -> dict[str, Path]:
+    """The packages that a workload is given, by the name that it imports."""
+    return {"vnpu": package_folder, "onnxruntime": package_folder / "runtime/shim"}
+
+
 def mounts(socket_folder: Path, package_folder: Path) -> dict[str, str]:
     """Host paths by their place in the container. All are read-only.
 
@@ -17,7 +22,7 @@ def mounts(socket_folder: Path, package_folder: Path) -> dict[str, str]:
     """
     return {
         str(DEVICES_FOLDER / socket_folder.name): str(socket_folder),
-        f"{RUNTIME_FOLDER}/vnpu": str(package_folder),
+        **{f"{RUNTIME_FOLDER}/{name}": str(folder) for name, folder in importable(package_folder).items()},
     }
 
 

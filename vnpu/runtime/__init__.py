@@ -6,6 +6,17 @@ outputs = InferenceSession("model.onnx").run(None, {"x": x})
 """
 
 from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
-from vnpu.runtime.session import InferenceSession, NodeArg
+from vnpu.runtime.replica import DeviceTensor
+from vnpu.runtime.session import InferenceSession, ModelMetadata, NodeArg
 
-__all__ = ["BadInput", "DoesNotFit", "InferenceSession", "NodeArg", "NotFound", "NotReady", "VnpuError"]
+__all__ = [
+    "BadInput",
+    "DeviceTensor",
+    "DoesNotFit",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "NotFound",
+    "NotReady",
+    "VnpuError",
+]

@@ -19,9 +19,15 @@ _PATIENCE = 10.0  # Seconds to wait for a card's daemon that is starting again.
 _HELLO_TIMEOUT = 60.0
 
 
-def find_slice(choice: str | None) -> Path:
-    """The socket named by `choice` or VNPU_SLICE, else that of the only slice on offer."""
-    choice = choice or os.environ.get("VNPU_SLICE")
+def find_slices(choice: str | Sequence[str] | None) -> list[Path]:
+    """The sockets named by `choice` or VNPU_SLICE, else that of the only slice on offer."""
+    choice = choice or os.environ.get("VNPU_SLICE") or ""
+    if isinstance(choice, str):
+        choice = [choice] if os.path.exists(choice) else choice.split(",")
+    return list(dict.fromkeys(map(_find_slice, choice)))
+
+
+def _find_slice(choice: str) -> Path:
     if choice and "/" in choice:
         return Path(choice).absolute()
     offered = sorted(path.parent.name for path in DEVICES_FOLDER.glob(f"*/{SLICE_SOCKET}"))
@@ -33,7 +39,7 @@ def find_slice(choice: str | None) -> Path:
     if choice and choice not in offered:
         raise NotFound(f"There is no slice '{choice}' here. Choose one of: {', '.join(offered)}.")
     if not choice and len(offered) > 1:
-        raise BadInput(f"There are several slices here. Set VNPU_SLICE to one of: {', '.join(offered)}.")
+        raise BadInput(f"There are several slices here. Set VNPU_SLICE to one or more of: {', '.join(offered)}.")
     return DEVICES_FOLDER / (choice or offered[0]) / SLICE_SOCKET
 
 
@@ -60,11 +66,13 @@ class Connection:
         self._receiver = Receiver(self._channel.queue, sys.maxsize)
         self._doorbell = select.poll()
         self._doorbell.register(self._channel.socket, select.POLLIN)
+        self.is_closed = False
+        self.unwanted: list[int] = []  # Handles of tensors to free, with the next request.
         self._hang_up = select.poll()
         self._hang_up.register(self._channel.socket, select.POLLRDHUP)
 
     def alive(self) -> bool:
-        return not self._hang_up.poll(0)
+        return not self.is_closed and not self._hang_up.poll(0)
 
     def call(self, request: Document, parts: Sequence[memoryview]) -> tuple[Document, list[bytearray]]:
         """Send one message and wait for the reply. After an exception the connection is unusable."""
@@ -88,4 +96,5 @@ class Connection:
 
     def close(self) -> None:
         # Not a shutdown: after a fork, that would cut off the other process too.
+        self.is_closed = True
         self._channel.socket.close()

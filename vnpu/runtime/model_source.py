@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from vnpu.model.errors import BadInput
+from vnpu.wire.documents import Document
 
 # How protobuf writes the entry that names a tensor's external file: the key, then the value's length.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x00-\x7f]|[\x80-\xff][\x00-\x7f])")
@@ -36,7 +37,8 @@ class _OpenFile:
 
 
 class ModelSource:
-    def __init__(self, path_or_bytes: str | bytes | os.PathLike[str]) -> None:
+    def __init__(self, path_or_bytes: str | bytes | os.PathLike[str], optimization: int | None) -> None:
+        self._optimization = optimization
         self._model: bytes | _OpenFile
         self._external: dict[str, _OpenFile] = {}
         if isinstance(path_or_bytes, (bytes, bytearray, memoryview)):
@@ -51,11 +53,13 @@ class ModelSource:
                 if inside and os.path.isfile(path.parent / name):
                     self._external[name] = _OpenFile(path.parent / name)
         except OSError as error:
-            raise BadInput(f"Cannot read the model {error.filename}: {error.strerror}.") from error
+            raise BadInput(f"Cannot read the model {error.filename}: {error.strerror}.").caused_by(
+                "NoSuchFile"
+            ) from error
 
     @property
-    def external_names(self) -> list[str]:
-        return list(self._external)
+    def request(self) -> Document:
+        return {"op": "load", "external": list(self._external), "optimization": self._optimization}
 
     def read(self) -> list[memoryview]:
         """The model, then each of its external files."""

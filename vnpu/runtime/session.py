@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import threading
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vnpu.model.errors import BadInput
-from vnpu.runtime.connection import Connection, find_slice
+from vnpu.model.errors import BadInput, NotFound, VnpuError
+from vnpu.runtime.connection import find_slices
 from vnpu.runtime.model_source import ModelSource
-from vnpu.wire import documents, tensors
+from vnpu.runtime.replica import DeviceTensor, Replica, home_of
 from vnpu.wire.documents import Document
+
+_NUMPY_NAMES = {"float": "float32", "string": "object"}
 
 
 class NodeArg(NamedTuple):
@@ -25,15 +28,22 @@ class NodeArg(NamedTuple):
     shape: list[int | str | None]
 
 
-_sessions: weakref.WeakSet[InferenceSession] = weakref.WeakSet()
+class ModelMetadata(NamedTuple):
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
 
 
 class InferenceSession:
-    """A model loaded on a slice. Threads may share it, and a forked child may go on using it.
+    """A model loaded on one slice or several. Threads may share it, and a forked child may go on using it.
 
-    The slice's card decides how models run, so `sess_options`, `providers`, `provider_options`
-    and `run_options` are accepted and have no effect. `slice` chooses among several slices, by
-    name or by the path of a socket.
+    The slice's card decides how models run, so of `sess_options` only the graph optimization level counts,
+    and `providers`, `provider_options` and `run_options` have no effect. `slice` chooses among several
+    slices, by name or by the path of a socket. With a list, each call goes to the least busy.
 
     Every error is a VnpuError, and leaves the session usable.
     """
@@ -45,92 +55,155 @@ class InferenceSession:
         providers: object = None,
         provider_options: object = None,
         *,
-        slice: str | None = None,
+        slice: str | Sequence[str] | None = None,
         **kwargs: object,
     ) -> None:
-        self._connection: Connection | None = None
-        self._lock = threading.Lock()
-        self._source = ModelSource(path_or_bytes)
-        self._socket = find_slice(slice)
-        _sessions.add(self)
-        self._load()
+        level = getattr(sess_options, "graph_optimization_level", None)
+        self._optimization = None if level is None else int(level)
+        source = ModelSource(path_or_bytes, self._optimization)
+        self._replicas = [Replica(socket, source) for socket in find_slices(slice)]
+        self._calls: list[Replica] = []  # Where each call under way is.
+        self._turn = 0
+        for replica in self._replicas:
+            replica.load()
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(self._inputs)
+        return self._args("inputs")
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(self._outputs)
+        return self._args("outputs")
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return self._args("initializers")
+
+    def get_modelmeta(self) -> ModelMetadata:
+        metadata = json.loads(self._least_busy().call({"op": "describe"})[1][0])
+        return ModelMetadata(*(metadata[key] for key in ModelMetadata._fields))
+
+    def get_providers(self) -> list[str]:
+        """Those of the slice's card."""
+        return list(self._least_busy().call({"op": "describe"})[0]["providers"])
 
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: object = None,
-    ) -> list[tensors.Tensor]:
-        """Compute the named outputs, or all of them for None."""
-        packed = [tensors.pack(name, self._as_tensor(name, value)) for name, value in input_feed.items()]
-        request = {"op": "run", "outputs": list(output_names or ()), "inputs": [pair[0] for pair in packed]}
-        with self._lock:
-            if self._connection is None or not self._connection.alive():
-                self._load()
-            reply, parts = self._call(request, [pair[1] for pair in packed])
-        return [
-            tensors.with_true_type(tensors.unpack(description, part), description["dtype"])
-            for description, part in zip(reply["outputs"], parts, strict=True)
-        ]
+        *,
+        keep: Iterable[str] = (),
+    ) -> list[Any]:
+        """Compute the named outputs, or all of them for None. Those to `keep` come as DeviceTensors."""
+        feed = {
+            name: value if isinstance(value, np.ndarray) else self._as_declared(name, value)
+            for name, value in input_feed.items()
+        }
+        return self._exchange({"op": "run", "outputs": list(output_names or ()), "keep": list(keep)}, feed)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: object = None,
+        run_options: object = None,
+    ) -> None:
+        """Return at once. Another thread calls `callback(outputs, user_data, error)`. No error is ''."""
+        feed = dict(input_feed)
+
+        def run() -> None:
+            try:
+                outputs = self.run(output_names, feed)
+            except Exception as error:
+                callback([], user_data, str(error))
+            else:
+                callback(outputs, user_data, "")
+
+        threading.Thread(target=run).start()
+
+    def upload(self, tensor: Any, beside: DeviceTensor | None = None) -> DeviceTensor:
+        """Copy a tensor to the slice. Among several, it goes to that of `beside`, or else to the first."""
+        replica = home_of({"": beside}) or self._replicas[0]
+        uploaded: DeviceTensor = replica.exchange({"op": "move", "keep": ["tensor"]}, {"tensor": np.asarray(tensor)})[0]
+        return uploaded
+
+    def swap(self, path_or_bytes: str | bytes | os.PathLike[str]) -> None:
+        """Replace the model, between two calls. Device tensors stay. If the new one cannot load, the old one stays."""
+        new, old = ModelSource(path_or_bytes, self._optimization), self._replicas[0].source
+        with contextlib.ExitStack() as locks:
+            for replica in self._replicas:
+                locks.enter_context(replica.lock)
+            with contextlib.ExitStack() as undo:
+                for replica in self._replicas:
+                    undo.callback(_load_again, replica, old)
+                    replica.source = new
+                    try:
+                        replica.load()
+                    except NotFound:
+                        if not self._can_do_without(replica):
+                            raise
+                undo.pop_all()
 
     def close(self) -> None:
         """Give the model's memory back to the slice now. A later `run` loads it again."""
-        with self._lock:
-            self._disconnect()
+        for replica in self._replicas:
+            with replica.lock:
+                replica.close()
 
-    def __del__(self) -> None:
-        if hasattr(self, "_connection"):
-            self._disconnect()
-
-    def _as_tensor(self, name: str, value: Any) -> tensors.Tensor:
-        if isinstance(value, np.ndarray):
-            return value
-        # As in ONNX Runtime, a list takes the type that the model declares.
-        declared = next((arg.type[len("tensor(") : -1] for arg in self._inputs if arg.name == name), None)
-        dtype = "float32" if declared == "float" else declared
+    def _exchange(self, request: Document, feed: Mapping[str, Any]) -> list[Any]:
+        if len(self._replicas) == 1:
+            return self._replicas[0].exchange(request, feed)
+        home = home_of(feed)
+        replica = home if home in self._replicas else self._least_busy()
+        self._calls.append(replica)
         try:
-            return np.asarray(value, dtype if isinstance(value, (list, tuple)) else None)
+            return replica.exchange(request, feed)
+        except NotFound:
+            if home is not None or not self._can_do_without(replica):
+                raise
+        finally:
+            self._calls.remove(replica)
+        return self._exchange(request, feed)
+
+    def _least_busy(self) -> Replica:
+        """Equals take turns."""
+        self._turn = (self._turn + 1) % len(self._replicas)
+        in_turn = self._replicas[self._turn :] + self._replicas[: self._turn]
+        return min(in_turn, key=lambda replica: (replica.is_gone, self._calls.count(replica)))
+
+    def _can_do_without(self, replica: Replica) -> bool:
+        return replica.is_gone and not all(other.is_gone for other in self._replicas)
+
+    def _args(self, side: str) -> list[NodeArg]:
+        described = min(self._replicas, key=lambda replica: replica.is_gone).description.get(side, ())
+        return [NodeArg(arg["name"], arg["type"], list(arg["shape"])) for arg in described]
+
+    def _as_declared(self, name: str, value: Any) -> Any:
+        """As in ONNX Runtime, a list takes the type that the model declares."""
+        args = (*self.get_inputs(), *self.get_overridable_initializers())
+        try:
+            return _converted(value, next((arg.type for arg in args if arg.name == name), "tensor()"))
         except (TypeError, ValueError, OverflowError) as error:
             raise BadInput(f"'{name}' is not a tensor ({error}). Pass a numpy array.") from error
 
-    def _load(self) -> None:
-        self._disconnect()
-        parts = self._source.read()
-        self._connection = Connection(self._socket)
-        try:
-            reply, _ = self._call({"op": "load", "external": self._source.external_names}, parts)
-        except BaseException:
-            self._disconnect()
-            raise
-        self._inputs, self._outputs = (
-            [NodeArg(arg["name"], arg["type"], arg["shape"]) for arg in reply[side]] for side in ("inputs", "outputs")
-        )
 
-    def _call(self, request: Document, parts: Sequence[memoryview]) -> tuple[Document, list[bytearray]]:
-        assert self._connection is not None
-        try:
-            reply, reply_parts = self._connection.call(request, parts)
-        except BaseException:
-            self._disconnect()  # Else the next call could be handed this one's reply.
-            raise
-        return documents.checked(reply), reply_parts
-
-    def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            connection.close()
+def _converted(value: Any, declared: str) -> Any:
+    kind, _, inner = declared[:-1].partition("(")
+    if isinstance(value, (np.ndarray, DeviceTensor)) or kind == "map" or (kind == "optional" and value is None):
+        return value
+    if kind == "optional":
+        return _converted(value, inner)
+    if kind == "seq":
+        return [_converted(item, inner) for item in value]
+    is_list = isinstance(value, (list, tuple))
+    tensor = np.asarray(value, _NUMPY_NAMES.get(inner, inner) if is_list and inner else None)
+    if tensor.dtype == object and inner != "string":
+        raise TypeError(f"it is a {type(value).__name__}")
+    return tensor
 
 
-def _leave_connections_to_parent() -> None:
-    for session in _sessions:
-        session._lock = threading.Lock()
-        session._disconnect()
-
-
-os.register_at_fork(after_in_child=_leave_connections_to_parent)
+def _load_again(replica: Replica, source: ModelSource) -> None:
+    replica.source = source
+    try:
+        replica.load()
+    except VnpuError:
+        replica.close()  # The next call tries again.

@@ -156,5 +156,5 @@ def _slice_options(attachment: Attachment, python_path: str | None) -> list[str]
     mounts = cdi.mounts(Path(attachment.path).parent, PACKAGE_FOLDER)
     return [
         *(f"--volume={source}:{target}:ro" for target, source in mounts.items()),
-        f"--env=PYTHONPATH={':'.join(filter(None, (python_path, cdi.RUNTIME_FOLDER)))}",
+        f"--env=PYTHONPATH={':'.join(filter(None, (cdi.RUNTIME_FOLDER, python_path)))}",
     ]

@@ -1,68 +1,164 @@
-"""Whose turn it is on a card. Times are seconds of the whole card, and are passed in.
+"""Whose turn it is on a card: the one mechanism under every policy. Times are passed in.
 
-Each capped slice has a token bucket. Credit grows at the rate of its cap, up to BURST seconds'
-worth, and all the time that it uses is charged, so an overrun is paid back later. At 25%, a slice
-that has rested may run for 50 ms of saved credit, and then gets one 10 ms turn in every 40 ms.
+Among siblings that have work and are within their caps, the one that is furthest behind by its weight
+goes next. A divided slice passes its turn down to its children by the same rule.
 """
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-QUANTUM = 0.010  # Shorter turns lose throughput to cold caches.
-BURST = 0.200
+from vnpu.sched.account import QUANTUM, Account
+from vnpu.sched.allowances import Allowance
+
 AUDIT = 0.250  # The longest that a worker which claims to be idle can run uncharged.
+SAFE_TURN = 0.004  # A slice that wakes cuts no turn shorter than this, unless it has a high priority.
 
 
 @dataclass
-class Account:
-    cap: float | None
-    credit: float = 0.0
-    has_work: bool = False
-    prepaid: float = 0.0  # Charged as part of a turn, and not yet seen on its CPU clock.
+class Decision:
+    running: set[str] = field(default_factory=set)  # Idle ones too, or they could never say that work has come.
+    in_the_way: set[str] = field(default_factory=set)  # Launched calls that a high priority is waiting for.
+    pause: float = AUDIT  # Seconds after which to decide again.
 
-    @property
-    def solvent(self) -> bool:
-        return self.cap is None or self.cap >= 1 or self.credit >= 0
+
+@dataclass
+class _Family:
+    members: list[Account] = field(default_factory=list)
+    holder: Account | None = None
+    is_running: bool = False  # Its parent has the turn.
+    went_first: bool = False
+    turn_used: float = 0.0
+    turn_length: float = 0.0
+    contenders: list[Account] = field(default_factory=list)
 
 
 class Turns:
     def __init__(self, now: float) -> None:
         self.accounts: dict[str, Account] = {}
+        self._families: dict[str | None, _Family] = defaultdict(_Family)
         self._settled_at = now
-        self._holder: str | None = None
-        self._turn_ends = now
+        self._woken: set[str] = set()
 
-    def settle(self, now: float, used: dict[str, float]) -> None:
-        """Credit the time that has passed, and charge what each slice used in it.
+    def put(self, name: str, parent: str | None, allowance: Allowance | None) -> None:
+        """An account keeps its debts, so that neither a crash nor a resize clears them."""
+        if name not in self.accounts:
+            self.accounts[name] = Account(name, parent, allowance)
+            self._families[parent].members.append(self.accounts[name])
+        self.accounts[name].allowance = allowance
 
-        A turn keeps the others off the card, so all of it is charged, however few cores it kept busy.
-        A running process's CPU clock lags by up to a tick, and that time must not be charged again.
-        """
-        elapsed = now - self._settled_at
-        for name, account in self.accounts.items():
-            if account.cap is not None:
-                unpaid = used.get(name, 0.0) - account.prepaid
-                charge = max(unpaid, elapsed if name == self._holder else 0.0)
-                account.prepaid = min(charge - unpaid, QUANTUM)
-                account.credit = min(account.credit + account.cap * elapsed - charge, account.cap * BURST)
+    def forget(self, name: str) -> None:
+        self.report(name, has_work=False)
+        account = self.accounts.pop(name)
+        family = self._families[account.parent]
+        family.members.remove(account)
+        family.contenders = [other for other in family.contenders if other is not account]
+        if not family.members:
+            del self._families[account.parent]
+
+    def report(self, name: str, has_work: bool, launched: bool = False) -> None:
+        account = self.accounts[name]
+        while True:
+            if has_work and not account.has_work:
+                self._woken.add(account.name)
+            account.has_work, account.launched = has_work, launched
+            if account.parent not in self.accounts:
+                return
+            siblings = self._families[account.parent].members
+            has_work, launched = any(one.has_work for one in siblings), any(one.launched for one in siblings)
+            account = self.accounts[account.parent]
+
+    def settle(self, now: float, used: Mapping[str, float]) -> None:
+        """Account for the time since the last decision. `used` is what the kernel saw each worker use."""
+        self._settle(self._families[None], now - self._settled_at, used)
         self._settled_at = now
 
-    def decide(self, now: float) -> tuple[set[str], float]:
-        """The slices that may run, and the seconds after which to decide again.
+    def decide(self) -> Decision:
+        decision = Decision()
+        self._decide(self._families[None], decision, is_running=True, is_preempted=False)
+        self._woken.clear()
+        return decision
 
-        An idle slice with credit is left running, or it could never say that work has come.
-        """
-        waiting = {
-            name: account.credit / account.cap
-            for name, account in self.accounts.items()
-            if account.cap is not None and account.has_work and account.solvent
-        }
-        holder = self.accounts.get(self._holder or "")
-        if holder is None or not holder.has_work or now >= self._turn_ends:
-            self._holder = max(waiting, key=waiting.__getitem__, default=None)
-            self._turn_ends = now + QUANTUM
-        running = {name for name, account in self.accounts.items() if account.solvent} - waiting.keys()
-        if self._holder is not None:
-            whole_card = (self.accounts[self._holder].cap or 0) >= 1 and len(self.accounts) == 1
-            return running | {self._holder}, AUDIT if whole_card else self._turn_ends - now
-        repaid_in = [-a.credit / a.cap for a in self.accounts.values() if a.cap and not a.solvent]
-        return running, min([AUDIT, *repaid_in])
+    def _settle(self, family: _Family, elapsed: float, used: Mapping[str, float]) -> float:
+        total = 0.0
+        for one in family.members:
+            own = used.get(one.name, 0.0)
+            if one.name in self._families:
+                own += self._settle(self._families[one.name], elapsed, used)
+            one.settle(elapsed, own, family.is_running and one is family.holder, family.went_first)
+            total += own
+        family.turn_used += elapsed * family.is_running
+        _level(family)
+        return total
+
+    def _can_run(self, one: Account) -> bool:
+        children = self._families.get(one.name)
+        within_cap = one.launched or not one.repaid_in
+        return one.has_work and within_cap and (children is None or any(map(self._can_run, children.members)))
+
+    def _decide(self, family: _Family, decision: Decision, is_running: bool, is_preempted: bool) -> None:
+        family.is_running = is_running
+        family.contenders = [one for one in family.members if one.allowance and one.has_work and self._can_run(one)]
+        if is_running:
+            is_preempted |= self._pass_turn(family, decision)
+        for one in family.members:
+            has_turn = is_running and (one is family.holder or one.allowance is None)
+            if one.repaid_in:
+                decision.pause = min(
+                    decision.pause, max(one.repaid_in, SAFE_TURN if family.holder is None else QUANTUM)
+                )
+            if not has_turn and _has_overdrawn(one, family):
+                self._suspend(one)
+                decision.pause = min(decision.pause, AUDIT if one.repaid_in else QUANTUM)
+            elif one.name in self._families:
+                self._decide(self._families[one.name], decision, has_turn, is_preempted)
+            elif has_turn or not one.has_work:
+                decision.running.add(one.name)
+                if one.launched and is_preempted:
+                    decision.in_the_way.add(one.name)
+
+    def _pass_turn(self, family: _Family, decision: Decision) -> bool:
+        """True if a high priority has to wait for a launched call."""
+        holder, best = family.holder, min(family.contenders, key=lambda one: one.rank, default=None)
+        if best is None:
+            family.holder = None
+            return False
+        preempts = best.is_urgent and best is not holder and not family.went_first
+        if holder is not None and holder.launched:
+            return preempts
+        if best.name in self._woken and best is not holder:
+            family.turn_length = min(family.turn_length, SAFE_TURN)
+        goes_on = holder is not None and holder.allowance and holder.has_work and self._has_runnable_child(holder)
+        if preempts or not goes_on or family.turn_used >= family.turn_length:
+            family.holder, family.went_first = best, best.is_urgent
+            family.turn_used, family.turn_length = 0.0, best.turn_length
+        if len(family.contenders) > 1 or (family.holder and family.holder.allowance and family.holder.allowance.cap):
+            decision.pause = min(decision.pause, family.turn_length - family.turn_used)
+        return False
+
+    def _has_runnable_child(self, one: Account) -> bool:
+        return one.name not in self._families or any(map(self._can_run, self._families[one.name].members))
+
+    def _suspend(self, one: Account) -> None:
+        if one.name in self._families:
+            self._families[one.name].is_running = False
+            for child in self._families[one.name].members:
+                self._suspend(child)
+
+
+def _has_overdrawn(one: Account, family: _Family) -> bool:
+    """By more than a turn explains. It would have to wait if it had work, so it is stopped even if it claims none."""
+    return one.credit < -QUANTUM or (one.lead > 2 * QUANTUM and bool(family.contenders) and not one.is_urgent)
+
+
+def _level(family: _Family) -> None:
+    """Measure leads from the contender that is furthest behind. Resting earns no more than a turn."""
+    for spare in (False, True):
+        tier = [(one, one.allowance.weight) for one in family.members if one.allowance and one.allowance.spare == spare]
+        contending = set(family.contenders)
+        passed = min((one.lead / weight for one, weight in tier if one in contending), default=None)
+        for one, weight in tier:
+            if passed is not None:
+                one.lead = max(one.lead - max(passed, 0.0) * weight, -QUANTUM)
+            elif not family.contenders and not one.has_work:
+                one.lead = min(one.lead, 0.0)  # It took the time from nobody.

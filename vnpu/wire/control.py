@@ -16,10 +16,10 @@ _CALL_TIMEOUT = 30.0
 _REQUEST_TIMEOUT = 2.0
 
 
-def call(folder: Path, op: str, **fields: Any) -> Document:
+def call(folder: Path, op: str, timeout: float = _CALL_TIMEOUT, **fields: Any) -> Document:
     """Ask the daemon that runs in `folder`."""
     try:
-        with sockets.connect(folder / CONTROL_SOCKET, _CALL_TIMEOUT) as peer, peer.makefile("rb") as lines:
+        with sockets.connect(folder / CONTROL_SOCKET, timeout) as peer, peer.makefile("rb") as lines:
             peer.sendall(documents.encode({"op": op, **fields}) + b"\n", socket.MSG_NOSIGNAL)
             reply = lines.readline()
         if not reply:

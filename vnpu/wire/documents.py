@@ -36,13 +36,17 @@ def field(document: object, key: str, kind: type[T]) -> T:
     return value
 
 
+def optional(document: object, key: str, kind: type[T]) -> T | None:
+    return None if isinstance(document, dict) and document.get(key) is None else field(document, key, kind)
+
+
 def failure(error: VnpuError) -> Document:
-    return {"error": str(error), "status": error.exit_status}
+    return {"error": str(error), "status": error.exit_status, "cause": error.cause}
 
 
 def checked(reply: Document) -> Document:
     if "error" in reply:
-        raise error_for(reply.get("status"), reply["error"])
+        raise error_for(reply.get("status"), reply["error"]).caused_by(reply.get("cause"))
     return reply
 
 

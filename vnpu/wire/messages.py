@@ -26,24 +26,38 @@ class Message(NamedTuple):
     parts: list[bytearray] | None  # None if they were too large to keep, and were skipped.
 
 
+class _Heading(NamedTuple):
+    """All of a message but its parts. Calls in a row mostly have the same, so each side keeps the last."""
+
+    document: Document
+    sizes: list[int]
+    encoded: bytes
+
+
 class Sender:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self._unsent: deque[memoryview] = deque()
+        self._last: _Heading | None = None
 
     def put(self, document: Document, parts: Sequence[memoryview] = ()) -> None:
-        body = documents.encode({**document, "parts": [len(part) for part in parts]})
-        self._unsent.append(memoryview(PREFIX.pack(MAGIC, len(body)) + body))
+        """The document must not change afterwards."""
+        last, sizes = self._last, list(map(len, parts))
+        if last is None or last.sizes != sizes or last.document != document:
+            body = documents.encode({**document, "parts": sizes})
+            last = self._last = _Heading(document, sizes, PREFIX.pack(MAGIC, len(body)) + body)
+        self._unsent.append(memoryview(last.encoded))
         self._unsent.extend(parts)
 
     def flush(self) -> bool:
         """Write what fits. True once nothing is left."""
-        while self._unsent:
-            count = self._queue.write(self._unsent[0])
-            if count < len(self._unsent[0]):
-                self._unsent[0] = self._unsent[0][count:]
+        unsent = self._unsent
+        while unsent:
+            count = self._queue.write(unsent[0])
+            if count < len(unsent[0]):
+                unsent[0] = unsent[0][count:]
                 return False
-            self._unsent.popleft()
+            unsent.popleft()
         return True
 
 
@@ -52,25 +66,43 @@ class Receiver:
         """Keep a message's parts only if together they are at most `limit` bytes."""
         self._queue = queue
         self.limit = limit
-        self._reading: Generator[None, None, Message] | None = None
+        self._reading: Generator[None, None, tuple[_Heading, list[bytearray] | None]] | None = None
+        self._last: _Heading | None = None
 
     def poll(self) -> Message | None:
-        """Read what has arrived, and return the next message if that completes it."""
+        """Read what has arrived, and return the next message if that completes it. Its document must not be changed."""
         if self._reading is None:
-            if not self._queue.peek():
+            unread = self._queue.unread()
+            if not unread:
                 return None
+            if self._last is not None and (message := self._like_the_last(self._last, unread)):
+                return message
             self._reading = _read_message(self._queue, self.limit)
         try:
             next(self._reading)
         except StopIteration as done:
-            self._reading = None
-            message: Message = done.value
-            return message
+            heading, parts = done.value
+            self._reading, self._last = None, heading
+            return Message(heading.document, parts)
         return None
+
+    def _like_the_last(self, last: _Heading, unread: int) -> Message | None:
+        queue, at, size = self._queue, len(last.encoded), sum(last.sizes)
+        if at + size > unread or size > self.limit or queue.copy(0, at) != last.encoded:
+            return None
+        parts = []
+        try:
+            for size in last.sizes:
+                parts.append(queue.copy(at, size))
+                at += size
+        except MemoryError:
+            return None
+        queue.consume(at)
+        return Message(last.document, parts)
 
 
 # Not methods: a generator that held its Receiver would keep a dropped client's memory until a collection.
-def _read_message(queue: Queue, limit: int) -> Generator[None, None, Message]:
+def _read_message(queue: Queue, limit: int) -> Generator[None, None, tuple[_Heading, list[bytearray] | None]]:
     prefix = bytearray(PREFIX.size)
     yield from _read(queue, len(prefix), prefix)
     magic, length = PREFIX.unpack(prefix)
@@ -88,7 +120,7 @@ def _read_message(queue: Queue, limit: int) -> Generator[None, None, Message]:
         parts = None
     for index, size in enumerate(sizes):
         yield from _read(queue, size, None if parts is None else parts[index])
-    return Message(document, parts)
+    return _Heading(document, sizes, bytes(prefix + body)), parts
 
 
 def _read(queue: Queue, size: int, into: bytearray | None) -> Generator[None, None, None]:

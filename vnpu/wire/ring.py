@@ -50,9 +50,18 @@ class Queue:
 
     def peek(self) -> memoryview:
         """The next unread bytes that lie together. They are still shared: copy before parsing."""
-        unread = self._checked(self._words[self._in_base + _PRODUCED] - self._consumed)
         start = self._consumed % self._size
-        return self._incoming[start : start + unread]
+        return self._incoming[start : start + self.unread()]
+
+    def unread(self) -> int:
+        return self._checked(self._words[self._in_base + _PRODUCED] - self._consumed)
+
+    def copy(self, offset: int, count: int) -> bytearray:
+        """Unread bytes, which the caller knows to be there."""
+        start = (self._consumed + offset) % self._size
+        if start + count <= self._size:
+            return bytearray(self._incoming[start : start + count])
+        return bytearray().join((self._incoming[start:], self._incoming[: start + count - self._size]))
 
     def consume(self, count: int) -> None:
         self._consumed += count

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vnpu.model.errors import BadInput, ProtocolError
-from vnpu.wire.documents import Document, field
+from vnpu.wire.documents import Document
 
 Tensor = NDArray[Any]
 
@@ -32,31 +31,28 @@ EXTENDED = {
     "int4": "uint8",
     "uint4": "uint8",
 }
-_HOLDERS = {name: name for name in _STANDARD.values()} | EXTENDED
+_HOLDERS = {name: np.dtype(holder) for name, holder in ({name: name for name in _STANDARD.values()} | EXTENDED).items()}
 
 
 def pack(name: str, tensor: Tensor, dtype: str | None = None) -> tuple[Document, memoryview]:
     """A tensor's description and bytes. `dtype` names the type of bits held as integers."""
-    if not tensor.dtype.isnative:
-        tensor = tensor.astype(tensor.dtype.newbyteorder("="))
-    dtype = dtype or _STANDARD.get(tensor.dtype) or tensor.dtype.name
+    dtype = dtype or _STANDARD.get(tensor.dtype)
+    if dtype is None:
+        tensor, dtype = tensor.astype(tensor.dtype.newbyteorder("="), copy=False), tensor.dtype.name
     if dtype not in _HOLDERS:
-        raise BadInput(f"'{name}' has type {tensor.dtype}. A slice takes numeric and boolean tensors only.")
+        raise BadInput(f"'{name}' has type {tensor.dtype}, which ONNX lacks. Pass numbers, booleans or strings.")
     return {"name": name, "dtype": dtype, "shape": tensor.shape}, tensor.ravel().view(np.uint8).data
 
 
 def unpack(description: Document, data: bytearray) -> Tensor:
     """A tensor over `data`, with an extended type left as integers."""
-    holder = _HOLDERS.get(field(description, "dtype", str))
-    shape = field(description, "shape", list)
-    if holder is None or len(shape) > 32 or not all(type(n) is int and 0 <= n < 1 << 48 for n in shape):
-        raise ProtocolError("A tensor has an unknown type or a bad shape.")
-    if math.prod(shape) * np.dtype(holder).itemsize != len(data):
-        raise ProtocolError("A tensor's shape does not match its length.")
     try:
-        return np.ndarray(shape, holder, data)
-    except ValueError as error:
-        raise ProtocolError("A tensor's shape is too large.") from error
+        tensor: Tensor = np.ndarray(description["shape"], _HOLDERS[description["dtype"]], data)
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise ProtocolError("A tensor has an unknown type, or a shape that its bytes do not fill.") from error
+    if tensor.nbytes != len(data):
+        raise ProtocolError("A tensor's shape does not match its length.")
+    return tensor
 
 
 def with_true_type(tensor: Tensor, dtype: str) -> Tensor:

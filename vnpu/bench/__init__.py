@@ -1,0 +1,21 @@
+"""`vnpu bench`: measures an emulated card of its own, with the ordinary commands. docs/benchmarks.md has the method."""
+
+from collections.abc import Callable, Iterator
+
+from vnpu.bench import latency, sharing, speed
+from vnpu.bench.figures import Figure
+from vnpu.bench.rig import Setting
+
+MEASURES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
+    "speed": speed.from_host,
+    "call": speed.empty_call,
+    "shares": sharing.shares,
+    "crowd": sharing.crowd,
+    "neighbours": sharing.neighbours,
+    "priority": latency.priority,
+    "wake": latency.wake,
+    "memory": speed.memory,
+    "container": speed.from_container,
+    "guest": speed.from_guest,
+}
+NEEDING_IMAGES = ("container", "guest")

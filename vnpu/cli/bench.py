@@ -1,0 +1,39 @@
+"""The `bench` command."""
+
+import os
+
+import click
+
+from vnpu import bench
+from vnpu.bench.rig import Setting
+from vnpu.cli import common
+from vnpu.cli.common import Target
+from vnpu.manager import placement
+from vnpu.runtimes import domains
+
+
+@click.command("bench")
+@click.argument("measures", nargs=-1, type=click.Choice(list(bench.MEASURES)))
+@click.option("--cpu", type=click.IntRange(0), help="For the card.  [default: the last that nothing claims]")
+@click.option("--model", type=click.Choice(["resnet50", "shufflenet"]), default="resnet50", help="For sharing.")
+@click.option("--effort", type=click.FloatRange(0, 100), default=1.0, help="Multiplies the number of rounds.")
+@common.as_json
+@click.pass_obj
+def run(target: Target, measures: tuple[str, ...], cpu: int | None, model: str, effort: float, as_json: bool) -> None:
+    """Measure speed, shares and preemption on a temporary card, each in turns with its baseline.
+
+    With no measure named, all but `container` and `guest`, which takes about 25 minutes.
+
+    \b
+    vnpu bench speed shares
+    """
+    domains.check_local(target.uri)
+    setting = Setting(placement.free_cpu(target.manager(), os.sched_getaffinity(0), cpu), target.uri, model, effort)
+    rows = []
+    for measure in measures or [name for name in bench.MEASURES if name not in bench.NEEDING_IMAGES]:
+        for figure in bench.MEASURES[measure](setting):
+            rows.append({"measure": measure, **figure._asdict()})
+            spread = "; quartiles {:.3f} to {:.3f}".format(*figure.quartiles) if figure.quartiles else ""
+            click.echo(f"{figure.name}: {figure.value:.3f} {figure.unit} (n={figure.samples}{spread})", err=as_json)
+    if as_json:
+        common.print_json(rows)

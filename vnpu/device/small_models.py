@@ -1,0 +1,37 @@
+"""One-operator models, written as protobuf by hand: importing `onnx` would cost every worker 30 MiB."""
+
+# ONNX's numbers for numpy's types.
+ELEMENT_TYPES = {
+    "float32": 1,
+    "uint8": 2,
+    "int8": 3,
+    "uint16": 4,
+    "int16": 5,
+    "int32": 6,
+    "int64": 7,
+    "bool": 9,
+    "float16": 10,
+    "float64": 11,
+    "uint32": 12,
+    "uint64": 13,
+}
+_IR_VERSION, _OPSET = 8, 17
+
+
+def unary(operator: str, dtype: str, length: int | None = None) -> bytes:
+    """y = operator(x), on a vector of that length or on any shape."""
+    shape = b"" if length is None else _nested(2, _nested(1, _number(1, length)))
+    tensor_type = _nested(2, _nested(1, _number(1, ELEMENT_TYPES[dtype]) + shape))
+    node = _nested(1, b"x") + _nested(2, b"y") + _nested(4, operator.encode())
+    ends = _nested(11, _nested(1, b"x") + tensor_type) + _nested(12, _nested(1, b"y") + tensor_type)
+    graph = _nested(1, node) + _nested(2, b"vnpu") + ends
+    return _number(1, _IR_VERSION) + _nested(7, graph) + _nested(8, _number(2, _OPSET))
+
+
+# Every number and length here is below 128, and so is one byte.
+def _number(field: int, value: int) -> bytes:
+    return bytes([field << 3, value])
+
+
+def _nested(field: int, content: bytes) -> bytes:
+    return bytes([field << 3 | 2, len(content)]) + content

@@ -1,0 +1,66 @@
+"""The worker's side of its gate: says when it has work, and holds calls back until they may be launched."""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from vnpu.device.gate import ASKING, BUSY, GIVE_WAY, GRANT, IDLE, REPEAT
+
+T = TypeVar("T")
+_MOST_RESTARTS = 3  # So that a call ends, however often a high priority comes.
+
+
+class GaveWay(Exception):
+    """The engine dropped a call between two operators. Nothing of it has had any effect."""
+
+
+class Turnstile:
+    def __init__(self, scheduler: socket.socket, set_giving_way: Callable[[bool], None]) -> None:
+        self.level = 3
+        self._scheduler, self._set_giving_way = scheduler, set_giving_way
+        self._state = IDLE
+        self._may_give_way = False
+        self._lock = threading.Lock()
+        self._granted = threading.Event()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def say(self, state: bytes | None) -> None:
+        """None repeats the last word, for a scheduler that has just started."""
+        with self._lock, contextlib.suppress(OSError):
+            self._state = state or self._state
+            self._scheduler.send(self._state, socket.MSG_DONTWAIT)
+
+    def launch(self, call: Callable[[], T]) -> T:
+        if self.level == 3:
+            return call()
+        for _ in range(_MOST_RESTARTS if self.level == 2 else 0):
+            with contextlib.suppress(GaveWay):
+                return self._in_turn(call, may_give_way=True)
+        return self._in_turn(call, may_give_way=False)
+
+    def _in_turn(self, call: Callable[[], T], may_give_way: bool) -> T:
+        self._granted.clear()
+        self._may_give_way = may_give_way
+        self.say(ASKING)
+        self._granted.wait()
+        try:
+            return call()
+        finally:
+            with self._lock:
+                self._may_give_way = False
+                self._set_giving_way(False)
+            self.say(BUSY)
+
+    def _listen(self) -> None:
+        while word := self._scheduler.recv(1):
+            if word == REPEAT:
+                self.say(None)
+                continue
+            with self._lock:
+                if word == GRANT and self._state == ASKING:
+                    self._state = BUSY
+                    self._granted.set()
+                elif word == GIVE_WAY and self._may_give_way and self._state == BUSY:
+                    self._set_giving_way(True)

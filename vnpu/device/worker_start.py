@@ -1,0 +1,36 @@
+"""Starts a worker, with the card's own build of ONNX Runtime first on its path."""
+
+import os
+import socket
+import sys
+
+from vnpu.model.codec import from_plain
+from vnpu.model.engines import Engine
+from vnpu.model.errors import VnpuError
+from vnpu.wire import documents
+
+
+def main(supervisor_fd: str, scheduler_fd: str, encoded: str) -> None:
+    supervisor, scheduler = socket.socket(fileno=int(supervisor_fd)), socket.socket(fileno=int(scheduler_fd))
+    settings = documents.decode(encoded.encode())
+    engine = from_plain(Engine, settings["engine"])
+    sys.path[:0] = filter(None, [engine.path])
+    try:
+        from vnpu.device.backend import Backend
+        from vnpu.device.worker import Worker
+
+        backend = Backend(engine, len(settings["cpus"]), settings["memory"])
+        if engine.name != "cpu":
+            os.sched_setaffinity(0, settings["cpus"])  # A provider counts its cores as it loads.
+            backend.start()
+    except (ImportError, VnpuError) as error:
+        fix = f"ONNX Runtime cannot be imported ({error}). Install it with this vnpu's own pip."
+        supervisor.send((str(error) if isinstance(error, VnpuError) else fix).encode()[:4000])
+        sys.exit(1)
+    worker = Worker(supervisor, scheduler, backend)
+    if settings["sandbox"]:
+        from vnpu.device import seccomp
+
+        seccomp.confine(loads_libraries=engine.name != "cpu", drives_device=engine.device is not None)
+    supervisor.send(b"ready")
+    worker.run()

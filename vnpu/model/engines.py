@@ -1,0 +1,59 @@
+"""What an emulated card can compute on: ONNX Runtime's execution providers, and what each needs."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vnpu.model.errors import BadInput
+
+
+class Provider(NamedTuple):
+    name: str
+    package: str
+    levels_on_cpu: tuple[int, ...] = ()  # Empty if it needs a device. Work on a device is level 1.
+    runs_on_device: bool = True
+    memory_option: str | None = None  # The provider's own limit on the device's memory.
+    tensor_home: str | None = None  # ONNX Runtime's name for that memory, if tensors can stay there.
+
+
+PROVIDERS = {
+    "cpu": Provider("CPUExecutionProvider", "onnxruntime", (1, 2, 3), runs_on_device=False),
+    # It fuses a graph into one operator, so there is nowhere to stop for level 2.
+    "openvino": Provider("OpenVINOExecutionProvider", "onnxruntime-openvino", (1, 3)),
+    "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu", memory_option="gpu_mem_limit", tensor_home="cuda"),
+    "cann": Provider("CANNExecutionProvider", "onnxruntime-cann", memory_option="npu_mem_limit", tensor_home="cann"),
+    "migraphx": Provider("MIGraphXExecutionProvider", "onnxruntime-migraphx", memory_option="migraphx_mem_limit"),
+}
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str = "cpu"
+    device: str | None = None  # The PCI address of the physical card beneath.
+    path: str | None = None  # A folder with another build of ONNX Runtime.
+    options: dict[str, str] = field(default_factory=dict)
+    preemption_level: int | None = None  # None is the highest that it can do.
+
+    @property
+    def provider(self) -> Provider:
+        return PROVIDERS[self.name]
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        return (1,) if self.device else self.provider.levels_on_cpu
+
+    @property
+    def level(self) -> int:
+        return self.preemption_level or self.levels[-1]
+
+    def check(self) -> None:
+        if self.device and not self.provider.runs_on_device:
+            raise BadInput(f"The {self.name} engine has no use for a device. Choose another engine, or leave it out.")
+        if not self.levels:
+            raise BadInput(f"The {self.name} engine needs a `device`: the PCI address of a card in `vnpu card-list`.")
+        if self.level not in self.levels:
+            raise BadInput(
+                f"The {self.name} engine cannot preempt at level {self.level}{' on a device' * bool(self.device)}. "
+                f"Choose {' or '.join(map(str, self.levels))}."
+            )
+        if self.provider.memory_option in self.options:
+            raise BadInput(f"vnpu sets {self.provider.memory_option} to each slice's memory. Leave that option out.")
