@@ -65,7 +65,7 @@ def _together(team: _Team, longest_call: float) -> _Round:
         result = load.result()
         marks = [result["starts"][0], *result["ends"]]
         first, last = np.interp([opened, closed], marks, range(len(marks)))
-        rates.append((last - first) / (closed - opened))
+        rates.append(float(last - first) / (closed - opened))
     parts = ((after - before) / (closed - opened)).tolist()
     return _Round(parts[: len(rates)], rates, sum(parts[len(rates) :]))
 

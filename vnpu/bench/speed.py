@@ -69,6 +69,7 @@ def _in_guest(rig: Rig, where: str) -> Iterator[Figure]:
     rate()
     yield _over_direct(rig, "resnet50", where, rate, seconds=1)
     status, port = rig.status(), daemons.pid_of(rig.layout.port_folder("a"))
+    assert port is not None
     pids = [status["supervisor_pid"], status["scheduler_pid"], status["slices"]["a"]["worker_pid"], port]
     before = sum(map(cpu_seconds, pids))
     time.sleep(10)

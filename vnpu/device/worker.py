@@ -6,6 +6,8 @@ freed when the client leaves.
 
 import os
 import socket
+import time
+from collections.abc import Callable
 
 from vnpu.device.backend import Backend
 from vnpu.device.client import Client
@@ -26,6 +28,7 @@ class Worker:
         self._supervisor, self._backend = supervisor, backend
         self._turnstile = Turnstile(scheduler, lambda wanted: setattr(backend.run_options, "terminate", wanted))
         self._memory = 0
+        self._calls_come_in_a_row = False
         self._due: dict[Client, None] = {}
         self._loop = Loop()
         self._loop.watch(supervisor, self._hear_supervisor)
@@ -38,8 +41,19 @@ class Worker:
                 while events:
                     events.pop(0)()
                 self._serve_due()
-                events = self._loop.wait(0 if self._due else _LINGER)
+                events = self._loop.wait(0) if self._due else self._linger()
             self._turnstile.say(IDLE)
+
+    def _linger(self) -> list[Callable[[], None]]:
+        """Waking a core can take longer than a small call, so it stays awake for as long as that pays."""
+        if self._calls_come_in_a_row:
+            deadline = time.monotonic() + _LINGER
+            while not (events := self._loop.wait(0)) and time.monotonic() < deadline:
+                os.sched_yield()  # The client may be waiting for this very core.
+        else:
+            events = self._loop.wait(_LINGER)
+        self._calls_come_in_a_row = bool(events)
+        return events
 
     def _serve_due(self) -> None:
         for client in list(self._due):

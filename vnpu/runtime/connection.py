@@ -17,6 +17,7 @@ from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET
 
 _PATIENCE = 10.0  # Seconds to wait for a card's daemon that is starting again.
 _HELLO_TIMEOUT = 60.0
+_SPIN = 0.0003
 
 
 def find_slices(choice: str | Sequence[str] | None) -> list[Path]:
@@ -66,6 +67,7 @@ class Connection:
         self._receiver = Receiver(self._channel.queue, sys.maxsize)
         self._doorbell = select.poll()
         self._doorbell.register(self._channel.socket, select.POLLIN)
+        self._answers_come_soon = False
         self.is_closed = False
         self.unwanted: list[int] = []  # Handles of tensors to free, with the next request.
         self._hang_up = select.poll()
@@ -77,8 +79,10 @@ class Connection:
     def call(self, request: Document, parts: Sequence[memoryview]) -> tuple[Document, list[bytearray]]:
         """Send one message and wait for the reply. After an exception the connection is unusable."""
         self._sender.put(request, parts)
-        connected = True
+        self._sender.flush()
+        self._channel.notify()
         while True:
+            connected = self._await_doorbell()
             self._sender.flush()
             reply = self._receiver.poll()
             self._channel.notify()
@@ -91,8 +95,15 @@ class Connection:
                     "The slice's worker ended during this call. Call again: the session reconnects "
                     "and reloads its model. `vnpu slice-info` shows how the worker ended."
                 )
-            self._doorbell.poll()
-            connected = self._channel.listen()
+
+    def _await_doorbell(self) -> bool:
+        """False if the worker has hung up. While answers come sooner than a core wakes, it does not sleep."""
+        deadline = time.monotonic() + _SPIN
+        while self._answers_come_soon and not self._doorbell.poll(0) and time.monotonic() < deadline:
+            os.sched_yield()
+        self._doorbell.poll()
+        self._answers_come_soon = time.monotonic() < deadline
+        return self._channel.listen()
 
     def close(self) -> None:
         # Not a shutdown: after a fork, that would cut off the other process too.
