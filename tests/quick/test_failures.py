@@ -4,13 +4,12 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support import models
-from tests.support.machine import alive, eventually, kill
+from tests.support.machine import alive, eventually, is_stopped, kill
 from tests.support.models import NEGATE, assert_works
 from vnpu.runtime import NotFound, NotReady, connection
 
@@ -21,10 +20,6 @@ FOR_EVER = {"rounds": np.array(1 << 40)}
 def card(host):
     host.card(a=(20, "256MiB"), b=(50, "256MiB"))
     return host
-
-
-def is_stopped(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
 
 
 def test_a_killed_worker_fails_only_the_call_in_flight(card):

@@ -48,20 +48,29 @@ anything = st.recursive(
 tensors = st.fixed_dictionaries(
     {
         "name": st.just("x") | anything,
-        "dtype": st.sampled_from(["float32", "bool", "int4", "object", "complex64"]) | anything,
+        "dtype": st.sampled_from(["float32", "bool", "int4", "object", "complex64", "composite"]) | anything,
         "shape": st.lists(st.integers(-1, 3) | st.integers(), max_size=4) | anything,
-    }
+    },
+    optional={"handle": anything},
 )
 requests = st.fixed_dictionaries(
     {
-        "op": st.sampled_from(["run", "run", "load"]) | anything,
+        "op": st.sampled_from(["run", "run", "load", "move", "describe"]) | anything,
         "inputs": st.lists(tensors, min_size=1, max_size=1) | anything,
         "outputs": st.just([]) | anything,
         "external": st.just([]) | anything,
     },
-    optional={"parts": anything},
+    optional={
+        "parts": anything,
+        "keep": st.just(["x"]) | st.just(["y"]) | anything,
+        "free": anything,
+        "optimization": anything,
+    },
 )
-streams = st.binary(max_size=200) | st.builds(framed, requests, st.sampled_from([b"", bytes(4), bytes(8), NEGATE]))
+parts = st.sampled_from([b"", bytes(4), bytes(8), NEGATE]) | anything.map(json.dumps).map(
+    lambda tree: struct.pack("<Q", len(tree)) + tree.encode()
+)
+streams = st.binary(max_size=200) | st.builds(framed, requests, parts)
 scribbles = st.lists(st.tuples(st.sampled_from([0, 64, 128, 192, 256]), st.integers(0, 2**64 - 1)), max_size=2)
 
 

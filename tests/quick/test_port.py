@@ -22,7 +22,7 @@ from vnpu.model.spec import SliceSpec
 from vnpu.model.units import MIB
 from vnpu.planner.draft import Draft
 from vnpu.planner.slices import put_slice
-from vnpu.wire import sockets
+from vnpu.wire import control, sockets
 from vnpu.wire.ring import HEADER_SIZE, QUEUE_SIZE
 from vnpu.wire.window import MAX_LEASES, PAGE_SIZE, Identity
 
@@ -68,8 +68,8 @@ def plug(card):
     return lambda: PlayedGuest(card.layout.port_folder("held") / "ivshmem.sock")
 
 
-def lease(name, share=10, memory=MIB, parent=None):
-    return {"name": name, "share": share, "memory": memory, "parent": parent}
+def lease(name, share=10, memory=MIB, parent=None, **more):
+    return {"name": name, "share": share, "memory": memory, "parent": parent, **more}
 
 
 def leases_on(card):
@@ -99,6 +99,9 @@ def test_leases_last_until_the_guest_resets_or_goes(card, plug):
         ([lease("x", parent="x")], BadInput),
         ([lease("x"), lease("x")], BadInput),
         ([lease("../neighbour")], BadInput),
+        ([lease("x", policy="os:getpid")], BadInput),
+        ([lease("x", priority="higher")], BadInput),
+        ([lease("x", ceiling=1001)], BadInput),
     ],
 )
 def test_a_guest_divides_only_what_it_holds(card, plug, leases, error):
@@ -106,6 +109,24 @@ def test_a_guest_divides_only_what_it_holds(card, plug, leases, error):
         with pytest.raises(error):
             guest.link.call("set_leases", leases=leases)
         assert guest.link.call("status")["slices"] == {}
+
+
+def test_a_guest_chooses_its_own_policy_and_hears_of_a_resize(card, plug):
+    with plug() as guest:
+        with pytest.raises(BadInput, match="no policy"):
+            guest.link.call("set_leases", leases=[], policy="os:getpid")
+        guest.link.call("set_leases", leases=[lease("x", memory=100 * MIB)], policy="weighted")
+        assert guest.link.call("status")["policy"] == "weighted"
+        resize = {"name": "held", "parent": None, "share": 500}
+        with pytest.raises(DoesNotFit, match="guest has cut 100MiB"):
+            control.call(card.layout.card_folder("npu0"), "put_slice", **resize, memory=64 * MIB)
+        for memory in (128 * MIB, 256 * MIB):
+            control.call(card.layout.card_folder("npu0"), "put_slice", **resize, memory=memory)
+            assert (
+                guest.link.call("status")["memory"] == Identity.unpack(bytes(guest.window[:PAGE_SIZE])).memory == memory
+            )
+        guest.link.reset()
+        assert guest.link.call("status")["policy"] == "fixed"
 
 
 def test_a_guest_opens_only_its_own_slices_and_queues(plug):

@@ -36,6 +36,10 @@ def alive(pid):
         return False
 
 
+def is_stopped(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+
+
 def kill(pid):
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: not alive(pid))

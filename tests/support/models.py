@@ -1,5 +1,7 @@
 """Small ONNX models for tests."""
 
+import time
+
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
@@ -70,6 +72,13 @@ def directly(model, feed, names=None):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]).run(names, feed)
+
+
+def rounds_for(seconds):
+    """Of the spinner, to take about that much CPU time on this machine."""
+    started = time.process_time()
+    directly(spinner(), {"rounds": np.array(10_000)})
+    return int(10_000 * seconds / (time.process_time() - started))
 
 
 NEGATE = single("Neg")

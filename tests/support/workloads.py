@@ -18,6 +18,12 @@ from vnpu.runtime import InferenceSession
 sockets = [os.path.join(at, "slice.sock") for at, _, files in os.walk("/run") if "slice.sock" in files]
 print(json.dumps({"scores": scores.tolist(), "sockets": sockets, "env": dict(os.environ)}))
 """,
+    # Knows nothing of vnpu.
+    "unmodified.py": """
+import json, numpy as np, onnxruntime
+(scores,) = onnxruntime.InferenceSession("/job/classifier.onnx").run(None, {"image": np.load("/job/image.npy")})
+print(json.dumps({"scores": scores.tolist()}))
+""",
     # Calls for ever, and prints how each call went.
     "steady.py": """
 import itertools, time, numpy as np

@@ -35,6 +35,12 @@ def test_a_container_sees_its_own_slice_and_no_other(card, images):
     assert sorted(images.container_root.iterdir()) == before
 
 
+def test_an_unmodified_program_runs_where_onnx_runtime_is_not_installed(card, images):
+    assert not list(images.container_root.rglob("onnxruntime*"))
+    card.run("apply", card.spec({"containers": [container(images, "c", "unmodified.py", QUARTER)]}))
+    classified(output_of(card, "c"))
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="podman 4 reads CDI files from root's folders only")
 def test_podman_run_by_hand(card, images):
     device = card.json("slice-info", "neighbour")["cdi_name"]
@@ -55,7 +61,7 @@ def test_a_users_own_image(card, images, own_image, form):
         podman.save(own_image, card.folder / "image.tar")
     image = own_image if form == "name" else "image.tar"
     card.run("apply", card.spec({"containers": [container(images, "c", "", QUARTER, image=image, command=None)]}))
-    assert classified(output_of(card, "c"))["env"]["PYTHONPATH"].startswith("/own/lib:")
+    assert classified(output_of(card, "c"))["env"]["PYTHONPATH"].endswith(":/own/lib")
 
 
 def test_a_changed_container_is_replaced_and_a_failed_change_is_taken_back(card, images):

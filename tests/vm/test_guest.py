@@ -116,6 +116,24 @@ def test_a_guest_cuts_its_own_slice_and_the_host_enforces_it(host):
     eventually(lambda: "ended during this call" in inside(host, "cat", "/tmp/spin.log").stdout)
 
 
+def test_slices_are_resized_from_the_host_and_within_the_guest_without_losing_a_call(host):
+    def in_guest(*arguments):
+        return json.loads(inside(host, "vnpu", *arguments, "--json").stdout)
+
+    failures = sum(line.startswith("failed") for line in steady_lines(host))
+    host.run("slice-resize", "b", "--share", "10", "--memory", "256M")
+    in_guest("slice-resize", "steady", "--share", "80", "--memory", "200M", "--priority", "high")
+    in_guest("card-set", "b", "--policy", "weighted")
+    (lease,) = host.json("slice-info", "b")["guest_slices"]
+    assert (lease["share"], lease["memory"] >> 20, lease["priority"]) == (80, 200, "high")
+    assert "guest has cut 200MiB" in host.run("slice-resize", "b", "--memory", "128M", status=4).stderr
+    assert "no high priority" in inside(host, "vnpu", "card-set", "b", "--policy", "hybrid", status=2).stderr
+    in_guest("slice-resize", "steady", "--share", "50", "--memory", "64M", "--priority", "normal")
+    host.run("slice-resize", "b", "--share", "20", "--memory", "128M")
+    assert sum(line.startswith("failed") for line in steady_lines(host)) == failures
+    classified(inside(host, "vnpu", "exec", "a", "--", "python3", "/job/unmodified.py").stdout)
+
+
 @pytest.mark.parametrize("role", ["worker_pid", "scheduler_pid", "supervisor_pid", "agent_pid"])
 def test_a_container_in_the_guest_carries_on_after_kill_9(host, role):
     failures = sum(line.startswith("failed") for line in steady_lines(host))
@@ -129,6 +147,8 @@ def test_a_container_in_the_guest_carries_on_after_kill_9(host, role):
     eventually(lambda: any(line.startswith("ok") for line in steady_lines(host)[count + 1 :]), 120)
     lines = steady_lines(host)
     assert [int(line.split()[1]) for line in lines] == list(range(len(lines)))
+    if role == "agent_pid":
+        assert json.loads(inside(host, "vnpu", "card-info", "b", "--json").stdout)["policy"] == "weighted"
     assert sum(line.startswith("failed") for line in lines) - failures <= (role != "scheduler_pid")
 
 

@@ -14,7 +14,7 @@ from vnpu.bench.figures import Figure, interleaved, median_of
 from vnpu.bench.rig import Load, Rig, Setting, rig_with, slice_of
 from vnpu.device.gate import cpu_seconds
 
-_SETTLE, _WINDOW = 0.5, 8.0
+_SETTLE = 0.3
 
 
 class _Team(NamedTuple):
@@ -50,15 +50,15 @@ def _busy_card(setting: Setting, percents: Sequence[float]) -> contextlib.Abstra
     return rig_with(setting, mebibytes=400 * len(slices), slices=slices)
 
 
-def _together(team: _Team, longest_call: float) -> _Round:
+def _together(team: _Team, longest_call: float, window: float) -> _Round:
     """All are busy from before the window until after it. A call at its edge counts for the part within."""
     lead_in = _SETTLE + 1.5 * longest_call
     for load in team.loads:
-        load.start(lead_in + _WINDOW + 0.5 * longest_call)
+        load.start(lead_in + window + 0.5 * longest_call)
     time.sleep(lead_in)
     pids = team.computing + team.daemons
     opened, before = time.monotonic(), np.array(list(map(cpu_seconds, pids)))
-    time.sleep(_WINDOW)
+    time.sleep(window)
     closed, after = time.monotonic(), np.array(list(map(cpu_seconds, pids)))
     rates = []
     for load in team.loads:
@@ -79,7 +79,7 @@ def shares(setting: Setting) -> Iterator[Figure]:
         with _busy_card(setting, percents) as rig:
             longest_call = 100 / min(percents) / rig.direct(setting.model).rate(0.3)
             teams = _teams(rig, percents)
-            rounds = [[_together(team, longest_call) for team in teams] for _ in range(setting.rounds(5))]
+            rounds = [[_together(team, longest_call, 10) for team in teams] for _ in range(setting.rounds(5))]
         for team, own in zip(teams, zip(*rounds, strict=True), strict=True):
             time_errors = [_worst(one.time_parts, percents) for one in own]
             rate_errors = [_worst([rate / sum(one.rates) for rate in one.rates], percents) for one in own]
@@ -93,9 +93,9 @@ def crowd(setting: Setting) -> Iterator[Figure]:
             alone = rig.direct(setting.model)
             longest_call, teams = count / alone.rate(0.3), _teams(rig, [percent] * count)
             ratios: dict[str, list[float]] = {team.name: [] for team in teams}
-            overheads, before = [], alone.rate(2)
-            for team in teams * setting.rounds(7):
-                together, after = _together(team, longest_call), alone.rate(2)
+            overheads, before = [], alone.rate(1)
+            for team in teams * setting.rounds(15):
+                together, after = _together(team, longest_call, 2.5), alone.rate(1)
                 ratios[team.name].append(2 * sum(together.rates) / (before + after))
                 overheads += [100 * together.daemons_part] if team.daemons else []
                 before = after

@@ -32,7 +32,6 @@ class _Call(NamedTuple):
     inputs: list[tuple[str, Document, int | None]]  # Each one's name, description and handle.
     outputs: list[str]
     keep: list[str]
-    free: list[int]
 
 
 class Client:
@@ -61,16 +60,15 @@ class Client:
         # Loading copies the weights several times, and those copies are never needed again.
         engine.keep_freed_blocks(128 << 10 if op == "load" else memory // 16)
         try:
-            if op == "describe":
-                return self._describe()
-            call = None if op == "load" else self._checked(request)
-            for handle in call.free if call else ():
+            for handle in _list_of(int, request, "free") if "free" in request else ():
                 self._kept.pop(handle, None)
             if parts is None:
                 raise MemoryError
-            if call is None:
-                return self._load(request, parts)
-            return self._run(call, parts) if op == "run" else self._move(call, parts)
+            if op in ("run", "move"):
+                return (self._run if op == "run" else self._move)(self._checked(request), parts)
+            if op in ("load", "describe"):
+                return self._load(request, parts) if op == "load" else self._describe()
+            raise ProtocolError("Expected a request to load, run, move or describe. Update vnpu on both sides.")
         except MemoryError:
             refusal: VnpuError = DoesNotFit(
                 f"{'The model' if op == 'load' else 'This call'} needs more memory than is left of the slice's "
@@ -96,13 +94,11 @@ class Client:
 
     def _checked(self, request: Document) -> _Call:
         if self._call is None or self._call.request is not request:  # A repeated request comes as the same object.
-            if request.get("op") not in ("run", "move"):
-                raise ProtocolError("Expected a request to load, run, move or describe. Update vnpu on both sides.")
             inputs = [
                 (field(one, "name", str), one, optional(one, "handle", int)) for one in field(request, "inputs", list)
             ]
             outputs, keep = _list_of(str, request, "outputs"), _list_of(str, request, "keep")
-            self._call = _Call(request, inputs, outputs, keep, _list_of(int, request, "free"))
+            self._call = _Call(request, inputs, outputs, keep)
         return self._call
 
     def _inputs(self, call: _Call, parts: list[bytearray]) -> list[tuple[str, Any, str | None]]:

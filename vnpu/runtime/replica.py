@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vnpu.model.errors import NotFound
+from vnpu.model.errors import DoesNotFit, NotFound
 from vnpu.runtime.connection import Connection
 from vnpu.runtime.model_source import ModelSource
 from vnpu.wire import documents, tensors, values
@@ -88,10 +88,7 @@ class Replica:
                     )
                 descriptions.append(description)
                 parts.append(part)
-            request = {**request, "inputs": descriptions}
-            if connection.unwanted:  # Another thread's collector may be adding to it.
-                request["free"] = [connection.unwanted.pop() for _ in range(len(connection.unwanted))]
-            reply, data = self._call(connection, request, parts)
+            reply, data = self._call(connection, {**request, "inputs": descriptions}, parts)
         return [
             DeviceTensor(self, connection, one["handle"], one["shape"])
             if "handle" in one
@@ -113,8 +110,12 @@ class Replica:
     def _call(
         self, connection: Connection, request: Document, parts: Sequence[memoryview]
     ) -> tuple[Document, list[bytearray]]:
+        # One at a time, since another thread's collector may be adding to them.
+        freed = [connection.unwanted.pop() for _ in range(len(connection.unwanted))]
         try:
-            reply, reply_parts = connection.call(request, parts)
+            reply, reply_parts = connection.call({**request, "free": freed} if freed else request, parts)
+            if freed and reply.get("status") == DoesNotFit.exit_status:  # Its parts came before that room was made.
+                reply, reply_parts = connection.call(request, parts)
         except BaseException:
             self.close()  # Else the next call could be handed this one's reply.
             raise
