@@ -1,8 +1,10 @@
 """A worker's execution provider: starting it, and opening sessions on it within the slice's memory."""
 
 import contextlib
-import io
 import json
+import os
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,26 @@ from vnpu.wire.documents import Document
 from vnpu.wire.tensors import Tensor
 
 _FATAL_ONLY = 4  # A tenant's errors go to the tenant, not into the card's log.
-_EXACT_GROWTH = 1  # An arena that doubles would pass its limit with half of it unused.
+_ERRORS = 3
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_LARGEST_FIRST_REGION = (2 << 30) - (1 << 20)  # ONNX Runtime holds it in an int.
 
 onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+
+
+@contextlib.contextmanager
+def _errors_logged() -> Iterator[Callable[[], str]]:
+    """ONNX Runtime names a missing library only in its log."""
+    log, standard_error = os.memfd_create("log"), os.dup(2)
+    os.dup2(log, 2)
+    onnxruntime.set_default_logger_severity(_ERRORS)
+    try:
+        yield lambda: os.pread(log, 1000, 0).decode(errors="replace")
+    finally:
+        onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+        os.dup2(standard_error, 2)
+        os.close(standard_error)
+        os.close(log)
 
 
 class Backend:
@@ -35,18 +54,18 @@ class Backend:
                 f"The ONNX Runtime in {onnxruntime.__path__[0]} has no {provider.name}. Run "
                 f"`pip install --target FOLDER {provider.package}`, and give that folder as the engine's path."
             )
-        try:
-            if self.engine.name == "cuda":
-                with contextlib.redirect_stdout(io.StringIO()):
+        with _errors_logged() as logged:
+            try:
+                if self.engine.name == "cuda":
                     onnxruntime.preload_dlls()
-                self._share_one_cuda_arena()
-            session = self.open(small_models.unary("Relu", "float32", 4), self.options())
-            session.run(None, {"x": np.zeros(4, np.float32)})
-        except Exception as error:
-            reason = " ".join(str(error).split())[:1500]
-            raise NotReady(
-                f"The {self.engine.name} engine cannot start: {reason} Check its driver and options."
-            ) from None
+                    self._share_one_cuda_arena()
+                session = self.open(small_models.unary("Relu", "float32", 4), self.options())
+                session.run(None, {"x": np.zeros(4, np.float32)})
+            except Exception as error:
+                reason = " ".join(_COLOUR.sub("", f"{logged()} {error}").split())[:1500]
+                raise NotReady(
+                    f"The {self.engine.name} engine cannot start: {reason} Check its libraries, driver and options."
+                ) from None
 
     def describe(self) -> Document:
         providers = list(dict.fromkeys((self.engine.provider.name, "CPUExecutionProvider")))
@@ -108,5 +127,7 @@ class Backend:
         """Else the limit would be for each model, and not for the slice."""
         kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
         memory = onnxruntime.OrtMemoryInfo("Cuda", kinds[0], 0, kinds[1])
-        arena = onnxruntime.OrtArenaCfg({"max_mem": self._memory, "arena_extend_strategy": _EXACT_GROWTH})
+        # In few regions, since free space in two of them can never be joined.
+        sizes = {"max_mem": self._memory, "max_power_of_two_extend_bytes": self._memory}
+        arena = onnxruntime.OrtArenaCfg(sizes | {"initial_chunk_size_bytes": min(self._memory, _LARGEST_FIRST_REGION)})
         onnxruntime.create_and_register_allocator_v2(self.engine.provider.name, memory, {}, arena)

@@ -10,7 +10,7 @@ from vnpu.host import tools
 from vnpu.host.daemons import PACKAGE_FOLDER
 from vnpu.model.errors import NotReady
 
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache")
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _CPU_FACTS = ("/sys/devices/system/cpu", "/proc/cpuinfo")  # ONNX Runtime picks its kernels by these.
 _SCRATCH_SIZE = 64 << 20
 _OPT_OUT = "or create the card with --no-sandbox if you trust every model that it will run"
