@@ -123,6 +123,7 @@ def test_slices_are_resized_from_the_host_and_within_the_guest_without_losing_a_
     failures = sum(line.startswith("failed") for line in steady_lines(host))
     host.run("slice-resize", "b", "--share", "10", "--memory", "256M")
     in_guest("slice-resize", "steady", "--share", "80", "--memory", "200M", "--priority", "high")
+    assert "would never run" in inside(host, "vnpu", "slice-resize", "steady", "--share", "0", status=2).stderr
     in_guest("card-set", "b", "--policy", "weighted")
     (lease,) = host.json("slice-info", "b")["guest_slices"]
     assert (lease["share"], lease["memory"] >> 20, lease["priority"]) == (80, 200, "high")
@@ -131,6 +132,7 @@ def test_slices_are_resized_from_the_host_and_within_the_guest_without_losing_a_
     in_guest("slice-resize", "steady", "--share", "50", "--memory", "64M", "--priority", "normal")
     host.run("slice-resize", "b", "--share", "20", "--memory", "128M")
     assert sum(line.startswith("failed") for line in steady_lines(host)) == failures
+    assert not host.json("apply", host.folder / "spec.yaml")["changed"]
     classified(inside(host, "vnpu", "exec", "a", "--", "python3", "/job/unmodified.py").stdout)
 
 

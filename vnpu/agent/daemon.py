@@ -1,7 +1,6 @@
 """The agent of one vNPU. To the guest's commands and workloads it looks like a card's supervisor."""
 
 import contextlib
-import functools
 import os
 import shutil
 import socket
@@ -22,16 +21,10 @@ from vnpu.wire.window import Identity
 
 class Agent:
     def __init__(
-        self,
-        device: pci.Device,
-        identity: Identity,
-        folder: Path,
-        slices_folder: Path,
-        devices_folder: Path,
-        remember: Callable[[Identity], None] = lambda _: None,
+        self, device: pci.Device, identity: Identity, folder: Path, slices_folder: Path, device_folder: Path
     ) -> None:
         self._device, self._slices_folder = device, slices_folder
-        self._identity, self._remember = identity, remember
+        self._identity, self._folder, self._device_folder = identity, folder, device_folder
         self._loop = Loop()
         self._link = Link(device, identity)
         self._link.reset()
@@ -44,7 +37,7 @@ class Agent:
             self._loop.watch(device.interrupt, device.clear_interrupt)
         if device.recall is not None:
             self._loop.watch(device.recall, sys.exit)
-        self._serve(None, devices_folder / identity.name)
+        self._serve(None, sockets.DEVICES_FOLDER / identity.name)
         listener = sockets.listen(folder / control.CONTROL_SOCKET, 0o600)
         handlers = {
             "put_slice": self._put_slice,
@@ -109,7 +102,8 @@ class Agent:
         status = self._link.call("status")
         if status["memory"] != self._identity.memory:  # The host has resized the slice.
             self._identity = self._identity._replace(memory=status["memory"])
-            self._remember(self._identity)
+            vnpu_devices.remember(self._device_folder, self._identity)
+        vnpu_devices.remember_policy(self._folder, status["policy"])
         return {
             "agent_pid": os.getpid(),
             "wakeup": "polling" if self._device.interrupt is None else "interrupt",
@@ -122,11 +116,10 @@ def main(folder: str, slices_folder: str, device_folder: str) -> None:
         identity = vnpu_devices.read_identity(Path(device_folder))
         if identity is None:
             raise NotReady(f"{device_folder} is not a vNPU.")
-        remember = functools.partial(vnpu_devices.remember, Path(device_folder))
-        remember(identity)
+        vnpu_devices.remember(Path(device_folder), identity)
         device = pci.open_device(Path(device_folder))
         clean_up.callback(shutil.rmtree, sockets.DEVICES_FOLDER / identity.name, ignore_errors=True)
-        agent = Agent(device, identity, Path(folder), Path(slices_folder), sockets.DEVICES_FOLDER, remember)
+        agent = Agent(device, identity, Path(folder), Path(slices_folder), Path(device_folder))
         with contextlib.suppress(VnpuError):  # The card may be starting again. Each command asks anew.
             agent.status({})
         return agent.step

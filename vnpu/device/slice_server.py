@@ -51,7 +51,7 @@ class SliceServer:
         return {
             "sessions": self.sessions(),
             "busy_seconds": round(self._earlier_seconds + seconds, 6),
-            "memory_used": memory,
+            "memory_used": None if self._card.engine.device else memory,
             "worker_pid": self.worker.pid if self.worker else None,
             "worker_failures": self._worker_failures,
             "last_failure": self._last_failure,

@@ -37,7 +37,15 @@ def policy_setup(layout: Layout, card: Card, policy: str) -> Resource:
 
 def cards(layout: Layout) -> list[Card]:
     return [
-        Card(identity.name, "guest", identity.memory, MAX_LEASES, address=folder.name, numa_node=node)
+        Card(
+            identity.name,
+            "guest",
+            identity.memory,
+            MAX_LEASES,
+            vnpu_devices.known_policy(layout.card_folder(identity.name)),
+            address=folder.name,
+            numa_node=node,
+        )
         for folder, identity, node in vnpu_devices.find(layout.sysfs)
     ]
 

@@ -72,3 +72,16 @@ def remember(folder: Path, identity: Identity) -> None:
     """While an agent holds a device through vfio-pci, the kernel lets nobody else map its BAR."""
     _IDENTITIES.mkdir(0o700, parents=True, exist_ok=True)
     (_IDENTITIES / folder.name).write_bytes(identity.pack())
+
+
+def known_policy(card_folder: Path) -> str | None:
+    """The policy that a vNPU's slices were under when its agent last asked the host."""
+    try:
+        return (card_folder / "policy").read_text() or None
+    except OSError:
+        return None
+
+
+def remember_policy(card_folder: Path, policy: str) -> None:
+    if policy != known_policy(card_folder):
+        (card_folder / "policy").write_text(policy)

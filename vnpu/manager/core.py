@@ -22,7 +22,7 @@ from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Busy, Plan, Resource
-from vnpu.model.records import Card, Record, Setup, Slice, Vm, describe, key_of
+from vnpu.model.records import Card, Record, Setup, Slice, Vm, describe, is_vm, key_of
 from vnpu.model.settings import Settings
 from vnpu.model.spec import CardSpec, SliceSpec, Spec
 from vnpu.model.topology import Topology
@@ -167,7 +167,8 @@ class Manager:
 
     def resize_slice(self, name: str, change: Callable[[SliceSpec], SliceSpec]) -> Plan:
         _check_files(Spec(slices=(change(SliceSpec(name)),)))
-        return self.change(lambda host: planner.plan_resize(host, DRIVERS, name, change))
+        in_vm = is_vm(self.record(Slice, name).owner)  # Only libvirt knows which user its port is for.
+        return self.change(lambda host: planner.plan_resize(host, DRIVERS, name, change), ask_libvirt=in_vm)
 
     def delete_spec(self, spec: Spec) -> Plan:
         """With those of its VMs' slices that have since been detached."""

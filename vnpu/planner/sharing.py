@@ -20,9 +20,9 @@ def check_policies(draft: Draft) -> None:
 
 
 def _policy_of(draft: Draft, card: Card) -> str:
-    """Empty for a real card. A guest knows only a policy that it chose itself."""
+    """Empty for a real card."""
     chosen = [setup.value for setup in draft.records(Setup) if setup.name == card.policy_switch]
-    return card.policy or next(iter(chosen), "")
+    return next(iter(chosen), card.policy or "")
 
 
 def _check(node: Node, policy: str, is_starved: bool) -> None:

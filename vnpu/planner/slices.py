@@ -75,6 +75,8 @@ def resize(draft: Draft, old: Slice, change: Callable[[SliceSpec], SliceSpec]) -
     owner: Vm | Container
     if kind == "vm":
         vm = draft.require(Vm, name)
+        if vm.uri != draft.host.hypervisor.uri:
+            raise BadInput(f"The VM '{name}' lives at {vm.uri}. Pass that with -c.")
         slices = tuple(resized(one) if one.name == old.name else one for one in vm.spec.slices)
         owner = replace(vm, spec=replace(vm.spec, slices=slices))
     elif kind == "container":
