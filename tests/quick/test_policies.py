@@ -160,6 +160,40 @@ def test_below_level_3_a_high_priority_waits_for_the_launched_call_alone(priorit
     assert shared.in_the_way == in_the_way
 
 
+@pytest.mark.parametrize("policy", ["fixed", "weighted"])
+def test_calls_that_overlap_within_a_slice_do_not_hold_the_card_for_ever(policy):
+    nodes = [node("vm", 25, policy="native"), node("a", 50, "vm"), node("b", 50, "vm"), node("c", 75)]
+    shared = SimulatedCard(policy, nodes, call=0.01).keep_busy("abc")
+    shared.stretch = {"b": 2**0.5}
+    assert shared.run()["c"] == pytest.approx(75, abs=0.5)
+
+
+def test_a_debt_to_a_sibling_that_has_gone_idle_is_forgiven():
+    shared = card("hybrid", 40, 40, 0, call=0.3).keep_busy("c")
+    shared.work |= {"a": 0.3, "b": 0.01}
+    shared.run(3)
+    shared.turns.accounts["a"].lead = 0.3
+    shared.run(1)
+    assert shared.latency("a", 0.01) < 0.5
+
+
+@settings(max_examples=settings.default.max_examples // 2)
+@given(
+    st.sampled_from(list(POLICIES)),
+    st.sampled_from(list(POLICIES)),
+    st.sampled_from([None, 0.09]),
+    st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from([0.001, 0.2, 1])), max_size=8),
+)
+def test_whatever_came_before_every_call_ends_beside_a_busy_slice(outer, inner, call, bursts):
+    nodes = [node("vm", 40, policy=inner), node("a", 30, "vm", priority="high"), node("b", 60, "vm"), node("c", 30)]
+    shared = SimulatedCard(outer, [*nodes, node("d", 0 if outer == "hybrid" else 10)], places=4, call=call)
+    for name, seconds in bursts:
+        shared.work[name] = seconds
+        shared.run(0.1)
+    shared.work["d"] = float("inf")
+    assert max(shared.latency(name, 0.01) for name in "abc") < 3
+
+
 def test_time_that_the_cpu_clock_shows_late_is_charged_once():
     account = Account("a", None, Allowance(1, cap=0.25), has_work=True)
     account.settle(0.010, 0.007, held=True, went_first=False)

@@ -12,11 +12,12 @@ class SimulatedCard:
     """`work` is the seconds that each worker still has to compute. Those in `silent` claim to be idle."""
 
     def __init__(self, policy, nodes, places=20, lateness=0.0, call=None):
-        """With `call`, work comes in calls of that length, which cannot be interrupted."""
+        """With `call`, work comes in calls of that length, which cannot be interrupted. `stretch` lengthens some."""
         self.now, self.turns, self.lateness, self.call, self.places = 0.0, Turns(0.0), lateness, call, places
         self.work, self.silent, self.asleep, self.in_the_way = {}, set(), set(), set()
-        self._launched = {}
+        self._launched, self.stretch = {}, {}
         self.configure(policy, nodes)
+        self._running = set(self.leaves)
 
     def configure(self, policy, nodes):
         self.leaves = [one.name for one in nodes if not any(other.parent == one.name for other in nodes)]
@@ -44,14 +45,19 @@ class SimulatedCard:
 
     def _step(self, longest):
         busy = {name for name, left in self.work.items() if left > 1e-9}
-        for name in self.leaves:
+        for name in self._running:  # A worker that is stopped can say nothing.
             self.turns.report(name, name in busy - self.silent, name in self._launched)
         decision = self.turns.decide()
         self.in_the_way |= decision.in_the_way
+        self._running, unheard = decision.running, decision.running - self._running
+        if any(self.turns.accounts[name].has_work != (name in busy - self.silent) for name in unheard):
+            return {}
         working = decision.running & busy - self.asleep
         if self.call:
             assert set(self._launched) <= decision.running, "a launched call was stopped"
-            self._launched = {name: self._launched.get(name, self.call) for name in working}
+            self._launched = {name: self._launched.get(name, self.call * self.stretch.get(name, 1)) for name in working}
+            for name in working:
+                self.turns.report(name, name not in self.silent, launched=True)
         ends = [left * len(working) for name in working for left in (self.work[name], self._launched.get(name, 1e9))]
         pause = min(max(decision.pause, 1e-4) + self.lateness, longest, *ends)
         used = {name: pause / len(working) for name in working}

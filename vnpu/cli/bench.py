@@ -22,7 +22,7 @@ from vnpu.runtimes import domains
 def run(target: Target, measures: tuple[str, ...], cpu: int | None, model: str, effort: float, as_json: bool) -> None:
     """Measure speed, shares and preemption on a temporary card, each in turns with its baseline.
 
-    With no measure named, all but `container` and `guest`, which takes about 25 minutes.
+    With no measure named, all but `container` and `guest`, which takes about 30 minutes.
 
     \b
     vnpu bench speed shares

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import runpy
 import stat
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +21,8 @@ def anchored(text: str, folder: Path) -> str:
 
 
 def load(reference: str) -> Callable[..., Any]:
+    import runpy  # Here, since every command imports this module.
+
     source, _, name = reference.rpartition(":")
     if not source:
         raise BadInput("Write it as FILE.py:FUNCTION or MODULE:FUNCTION.")

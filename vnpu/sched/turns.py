@@ -4,6 +4,7 @@ Among siblings that have work and are within their caps, the one that is furthes
 goes next. A divided slice passes its turn down to its children by the same rule.
 """
 
+import enum
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,12 @@ class Decision:
     running: set[str] = field(default_factory=set)  # Idle ones too, or they could never say that work has come.
     in_the_way: set[str] = field(default_factory=set)  # Launched calls that a high priority is waiting for.
     pause: float = AUDIT  # Seconds after which to decide again.
+
+
+class _Turn(enum.IntEnum):
+    OPEN = 0
+    ENDING = 1  # It waits only for launched calls, so no more may be launched.
+    PREEMPTED = 2  # The same, with a high priority waiting.
 
 
 @dataclass
@@ -75,7 +82,7 @@ class Turns:
 
     def decide(self) -> Decision:
         decision = Decision()
-        self._decide(self._families[None], decision, is_running=True, is_preempted=False)
+        self._decide(self._families[None], decision, is_running=True, turn=_Turn.OPEN)
         self._woken.clear()
         return decision
 
@@ -92,52 +99,48 @@ class Turns:
         return total
 
     def _can_run(self, one: Account) -> bool:
-        children = self._families.get(one.name)
-        within_cap = one.launched or not one.repaid_in
-        return one.has_work and within_cap and (children is None or any(map(self._can_run, children.members)))
+        return one.has_work and (one.launched or not one.repaid_in) and self._has_runnable_child(one)
 
-    def _decide(self, family: _Family, decision: Decision, is_running: bool, is_preempted: bool) -> None:
+    def _has_runnable_child(self, one: Account) -> bool:
+        return one.name not in self._families or any(map(self._can_run, self._families[one.name].members))
+
+    def _decide(self, family: _Family, decision: Decision, is_running: bool, turn: _Turn) -> None:
         family.is_running = is_running
         family.contenders = [one for one in family.members if one.allowance and one.has_work and self._can_run(one)]
         if is_running:
-            is_preempted |= self._pass_turn(family, decision)
+            turn = max(turn, self._pass_turn(family, decision))
         for one in family.members:
             has_turn = is_running and (one is family.holder or one.allowance is None)
+            has_turn = has_turn and (turn == _Turn.OPEN or one.launched)
             if one.repaid_in:
-                decision.pause = min(
-                    decision.pause, max(one.repaid_in, SAFE_TURN if family.holder is None else QUANTUM)
-                )
+                decision.pause = min(decision.pause, max(one.repaid_in, QUANTUM if family.holder else SAFE_TURN))
             if not has_turn and _has_overdrawn(one, family):
                 self._suspend(one)
                 decision.pause = min(decision.pause, AUDIT if one.repaid_in else QUANTUM)
             elif one.name in self._families:
-                self._decide(self._families[one.name], decision, has_turn, is_preempted)
+                self._decide(self._families[one.name], decision, has_turn, turn)
             elif has_turn or not one.has_work:
                 decision.running.add(one.name)
-                if one.launched and is_preempted:
+                if one.launched and turn == _Turn.PREEMPTED:
                     decision.in_the_way.add(one.name)
 
-    def _pass_turn(self, family: _Family, decision: Decision) -> bool:
-        """True if a high priority has to wait for a launched call."""
+    def _pass_turn(self, family: _Family, decision: Decision) -> _Turn:
         holder, best = family.holder, min(family.contenders, key=lambda one: one.rank, default=None)
         if best is None:
             family.holder = None
-            return False
+            return _Turn.OPEN
         preempts = best.is_urgent and best is not holder and not family.went_first
-        if holder is not None and holder.launched:
-            return preempts
         if best.name in self._woken and best is not holder:
             family.turn_length = min(family.turn_length, SAFE_TURN)
         goes_on = holder is not None and holder.allowance and holder.has_work and self._has_runnable_child(holder)
         if preempts or not goes_on or family.turn_used >= family.turn_length:
+            if holder is not None and holder.launched and (best is not holder or holder.repaid_in):
+                return _Turn.PREEMPTED if preempts else _Turn.ENDING
             family.holder, family.went_first = best, best.is_urgent
             family.turn_used, family.turn_length = 0.0, best.turn_length
         if len(family.contenders) > 1 or (family.holder and family.holder.allowance and family.holder.allowance.cap):
             decision.pause = min(decision.pause, family.turn_length - family.turn_used)
-        return False
-
-    def _has_runnable_child(self, one: Account) -> bool:
-        return one.name not in self._families or any(map(self._can_run, self._families[one.name].members))
+        return _Turn.OPEN
 
     def _suspend(self, one: Account) -> None:
         if one.name in self._families:
@@ -157,8 +160,9 @@ def _level(family: _Family) -> None:
         tier = [(one, one.allowance.weight) for one in family.members if one.allowance and one.allowance.spare == spare]
         contending = set(family.contenders)
         passed = min((one.lead / weight for one, weight in tier if one in contending), default=None)
+        has_rivals = any(one.allowance and one.allowance.spare <= spare for one in contending)
         for one, weight in tier:
             if passed is not None:
                 one.lead = max(one.lead - max(passed, 0.0) * weight, -QUANTUM)
-            elif not family.contenders and not one.has_work:
+            elif not has_rivals and not one.has_work:
                 one.lead = min(one.lead, 0.0)  # It took the time from nobody.
