@@ -1,9 +1,12 @@
 import os
+import signal
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Before ONNX Runtime is imported.
 for inherited in ("VNPU_SLICE", "VNPU_STATE_DIR", "VNPU_SYSFS_ROOT", "LIBVIRT_DEFAULT_URI"):
     os.environ.pop(inherited, None)
 os.environ["VNPU_SETTINGS"] = os.devnull
+# A shell's background job ignores SIGINT, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402

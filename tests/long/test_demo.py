@@ -25,10 +25,7 @@ def test_the_demo(vnpu):
 @pytest.mark.parametrize("moment", ["Created card", "waiting for its guest", "vnpu tree"])
 def test_ctrl_c_twice_leaves_nothing(vnpu, moment):
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    # A shell's background job ignores SIGINT, and the demo would inherit that.
-    with subprocess.Popen(
-        ["env", "--default-signal=INT", vnpu, "demo"], cwd="/", start_new_session=True, **streams
-    ) as demo:
+    with subprocess.Popen([vnpu, "demo"], cwd="/", start_new_session=True, **streams) as demo:
         for cue in (moment, "vnpu delete"):
             assert any(cue in line for line in demo.stdout)
             os.killpg(demo.pid, signal.SIGINT)  # As a terminal sends it.

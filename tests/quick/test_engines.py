@@ -1,6 +1,8 @@
 """Engines. OpenVINO itself is in tests/long, and CUDA in tests/gpu."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +50,33 @@ def test_a_card_of_several_cores_computes_on_them_all(host):
     ticks = sorted(int((thread / "stat").read_text().rpartition(")")[2].split()[11]) for thread in threads)
     assert ticks[-2] > 2
     assert_works(host.session("a", NEGATE))
+
+
+ARENA_ON_THE_CPU = """
+import numpy as np, onnxruntime as ort
+from vnpu.device import backend, engine
+from vnpu.model.engines import Engine
+backend.arena_of(70 << 30)
+memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+ort.create_and_register_allocator(memory, backend.arena_of(64 << 20))
+class OnArena(backend.Backend):
+    def options(self):
+        options = super().options()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        return options
+device, kept = OnArena(Engine(), 1, 64 << 20), []
+device.tensor_home = "cpu"
+try:
+    while len(kept) < 20:
+        kept.append(device.to_device(np.full(2 << 20, len(kept), ["float32", "int32"][len(kept) % 2])))
+except Exception as error:
+    print(len(kept), type(engine.explained("", error)).__name__, engine.from_device(kept[3])[0])
+"""
+
+
+def test_one_arena_limits_all_of_a_devices_models_and_tensors():
+    """The code that a GPU runs, with the CPU's memory as the device's."""
+    assert subprocess.check_output([sys.executable, "-c", ARENA_ON_THE_CPU], text=True) == "8 MemoryError 3\n"
 
 
 @pytest.fixture

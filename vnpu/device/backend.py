@@ -19,7 +19,7 @@ from vnpu.wire.tensors import Tensor
 _FATAL_ONLY = 4  # A tenant's errors go to the tenant, not into the card's log.
 _ERRORS = 3
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_LARGEST_FIRST_REGION = (2 << 30) - (1 << 20)  # ONNX Runtime holds it in an int.
+_LARGEST_REGION = (2 << 30) - (1 << 20)  # ONNX Runtime holds it in an int.
 
 onnxruntime.set_default_logger_severity(_FATAL_ONLY)
 
@@ -127,7 +127,11 @@ class Backend:
         """Else the limit would be for each model, and not for the slice."""
         kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
         memory = onnxruntime.OrtMemoryInfo("Cuda", kinds[0], 0, kinds[1])
-        # In few regions, since free space in two of them can never be joined.
-        sizes = {"max_mem": self._memory, "max_power_of_two_extend_bytes": self._memory}
-        arena = onnxruntime.OrtArenaCfg(sizes | {"initial_chunk_size_bytes": min(self._memory, _LARGEST_FIRST_REGION)})
-        onnxruntime.create_and_register_allocator_v2(self.engine.provider.name, memory, {}, arena)
+        onnxruntime.create_and_register_allocator_v2(self.engine.provider.name, memory, {}, arena_of(self._memory))
+
+
+def arena_of(limit: int) -> "onnxruntime.OrtArenaCfg":
+    """In few regions, since free space in two of them can never be joined."""
+    region = min(limit, _LARGEST_REGION)
+    sizes = {"max_mem": limit, "initial_chunk_size_bytes": region, "max_power_of_two_extend_bytes": region}
+    return onnxruntime.OrtArenaCfg(sizes)
