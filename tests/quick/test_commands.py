@@ -76,6 +76,7 @@ def test_cards_and_slices_are_reported(card):
         ("slice-resize a --memory 2G", 4, "needs 25% and 2GiB"),
         ("slice-resize a --ceiling 10", 2, "below its share"),
         ("slice-resize a --policy fair", 2, "no policy 'fair'"),
+        ("bench sped", 2, "no measure 'sped'"),
         ("exec a,nope -- true", 3, "no slice 'nope'"),
         ("-c qemu+ssh://elsewhere.invalid/system slice-delete a", 2, "another host"),
         ("-c qemu+unix:///system?socket=/no/such/socket list", 5, "Cannot reach libvirt"),
@@ -103,7 +104,8 @@ def test_exec_passes_on_streams_and_status(card, tmp_path):
 def test_every_command_has_help():
     from vnpu.cli.main import cli
 
-    assert all(cli.get_command(None, name).help for name in cli.list_commands(None))
+    helps = [cli.get_command(None, name).help for name in cli.list_commands(None)]
+    assert all(text and not text.startswith("Not here") for text in helps)
 
 
 def test_dry_run_touches_nothing(host):

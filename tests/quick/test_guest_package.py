@@ -20,6 +20,14 @@ def test_it_installs_offline_and_runs_on_the_standard_library_alone(host, tmp_pa
     launcher = (image / "usr/local/bin/vnpu").read_text().replace("/opt/vnpu", f"{image}/opt/vnpu")
     host.card(a=(10, "64MiB"))
     spec = host.spec({"slices": [{"name": "b", "share": 20}]})
-    for command, said in [(["apply", spec], "Created slice 'b'"), (["slice-list"], "20%"), (["tree"], "slice b")]:
+    for command, said in [
+        (["--help"], "bench"),
+        (["apply", spec], "Created slice 'b'"),
+        (["slice-list"], "20%"),
+        (["tree"], "slice b"),
+    ]:
         bare = [sys.executable, "-IS", "-c", launcher, "--state-dir", host.layout.state, *command]
         assert said in subprocess.run(bare, stdout=subprocess.PIPE, text=True, check=True).stdout
+    for command in (["bench"], ["setvcpus", "vm", "2"]):
+        refused = subprocess.run([sys.executable, "-IS", "-c", launcher, *command], capture_output=True, text=True)
+        assert (refused.returncode, "Run it on the host" in refused.stderr) == (5, True)

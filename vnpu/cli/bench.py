@@ -4,16 +4,14 @@ import os
 
 import click
 
-from vnpu import bench
-from vnpu.bench.rig import Setting
 from vnpu.cli import common
 from vnpu.cli.common import Target
-from vnpu.manager import placement
+from vnpu.model.errors import BadInput
 from vnpu.runtimes import domains
 
 
 @click.command("bench")
-@click.argument("measures", nargs=-1, type=click.Choice(list(bench.MEASURES)))
+@click.argument("measures", nargs=-1)
 @click.option("--cpu", type=click.IntRange(0), help="For the card.  [default: the last that nothing claims]")
 @click.option("--model", type=click.Choice(["resnet50", "shufflenet"]), default="resnet50", help="For sharing.")
 @click.option("--effort", type=click.FloatRange(0, 100), default=1.0, help="Multiplies the number of rounds.")
@@ -22,11 +20,18 @@ from vnpu.runtimes import domains
 def run(target: Target, measures: tuple[str, ...], cpu: int | None, model: str, effort: float, as_json: bool) -> None:
     """Measure speed, shares and preemption on a temporary card, each in turns with its baseline.
 
-    With no measure named, all but `container` and `guest`, which takes about 30 minutes.
+    The measures are speed, call, shares, crowd, neighbours, priority, wake and memory, which all run if none is
+    named and take about 30 minutes; and container and guest.
 
     \b
     vnpu bench speed shares
     """
+    from vnpu import bench
+    from vnpu.bench.rig import Setting
+    from vnpu.manager import placement
+
+    if unknown := set(measures) - set(bench.MEASURES):
+        raise BadInput(f"There is no measure '{min(unknown)}'. Choose among {', '.join(bench.MEASURES)}.")
     domains.check_local(target.uri)
     setting = Setting(placement.free_cpu(target.manager(), os.sched_getaffinity(0), cpu), target.uri, model, effort)
     rows = []

@@ -13,7 +13,7 @@ from typing import NoReturn
 import click
 
 from vnpu import __version__
-from vnpu.model.errors import VnpuError
+from vnpu.model.errors import NotReady, VnpuError
 
 # A command's module is imported only when it runs, so that start-up stays short.
 _COMMANDS = {
@@ -32,6 +32,18 @@ _COMMANDS = {
 _MODULE_OF = {command: module for module, commands in _COMMANDS.items() for command in commands}
 
 
+def _lacking(error: ModuleNotFoundError) -> str:
+    return f"This needs the Python package {error.name}. Run it on the host, or install vnpu here with pip."
+
+
+def _refusing(name: str, error: ModuleNotFoundError) -> click.Command:
+    def refuse() -> None:
+        raise NotReady(_lacking(error))
+
+    anything = {"ignore_unknown_options": True, "allow_extra_args": True}
+    return click.Command(name, anything, refuse, help=f"Not here: it needs {error.name}.")
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_MODULE_OF)
@@ -39,7 +51,10 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULE_OF:
             return None
-        members = vars(importlib.import_module(f"vnpu.cli.{_MODULE_OF[cmd_name]}")).values()
+        try:
+            members = vars(importlib.import_module(f"vnpu.cli.{_MODULE_OF[cmd_name]}")).values()
+        except ModuleNotFoundError as error:  # So that `vnpu --help` works in a guest, which has only some libraries.
+            return _refusing(cmd_name, error)
         return next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
 
 
@@ -114,6 +129,8 @@ def main(*arguments: str) -> None:
     except Exception as error:
         if os.environ.get("VNPU_DEBUG"):
             raise
+        if isinstance(error, ModuleNotFoundError):
+            _fail(_lacking(error), NotReady.exit_status)
         if isinstance(error, OSError):
             _fail(f"{error.filename or 'A system call failed'}: {error.strerror or error}.", 1)
         _fail(f"vnpu has a fault ({error!r}). Run it with VNPU_DEBUG=1, and report the traceback.", 1)
