@@ -45,6 +45,7 @@ class SimulatedCard:
 
     def _step(self, longest):
         busy = {name for name, left in self.work.items() if left > 1e-9}
+        self._launched = {name: left for name, left in self._launched.items() if name in busy}
         for name in self._running:  # A worker that is stopped can say nothing.
             self.turns.report(name, name in busy - self.silent, name in self._launched)
         decision = self.turns.decide()
