@@ -48,10 +48,6 @@ def _with_settings(card: CardSpec, given: dict[str, Any]) -> CardSpec:
     return replace(card, engine=engine, **{key: value for key, value in given.items() if key not in _ENGINE_KEYS})
 
 
-def _given(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if value is not None}
-
-
 @click.command("card-create")
 @common.new_name
 @click.option("--cpus", required=True, metavar="LIST", callback=parsed_by(parse_cpus), help="Its host CPUs.")
@@ -69,7 +65,7 @@ def create(target: Target, /, dry_run: bool, as_json: bool, **settings: Any) -> 
     \b
     vnpu card-create npu0 --cpus 1 --memory 4GiB
     """
-    card = _with_settings(CardSpec("", (), 0), _given(settings))
+    card = _with_settings(CardSpec("", (), 0), common.given(settings))
     plan = target.manager(dry_run).apply(Spec(cards=(card,)), only_new=True)
     common.print_plan(plan, as_json, dry_run)
 
@@ -91,7 +87,7 @@ def change(target: Target, /, name: str, vfs: str | None, dry_run: bool, as_json
     \b
     vnpu card-set npu0 --policy native
     """
-    given = _given(settings)
+    given = common.given(settings)
     if vfs is not None:
         if given or not (vfs == "auto" or vfs.isdecimal()):
             raise BadInput("--vfs takes a count or auto, and goes with no other setting.")

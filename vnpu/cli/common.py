@@ -60,6 +60,11 @@ def parsed_by(
 new_name = click.argument("name", callback=parsed_by(units.parse_name))
 
 
+def given(options: Row) -> Row:
+    """Without those that were left out."""
+    return {key: value for key, value in options.items() if value is not None}
+
+
 def policy_option(help_text: str, **more: Any) -> Callable[[F], F]:
     choices = f"{policies.CHOICES}, or FILE.py:FUNCTION."
     callback = parsed_by(lambda value: user_code.anchored(str(value), Path.cwd()))

@@ -75,7 +75,7 @@ def resize(target: Target, /, name: str, dry_run: bool, as_json: bool, **setting
     \b
     vnpu slice-resize a --share 50
     """
-    given = {key: value for key, value in settings.items() if value is not None}
+    given = common.given(settings)
     if not given:
         raise BadInput("There is nothing to change. Give --share, --memory, --priority, --ceiling or --policy.")
     if "ceiling" in given:

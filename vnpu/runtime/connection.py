@@ -68,13 +68,12 @@ class Connection:
         self._doorbell = select.poll()
         self._doorbell.register(self._channel.socket, select.POLLIN)
         self._answers_come_soon = False
-        self.is_closed = False
         self.unwanted: list[int] = []  # Handles of tensors to free, with the next request.
         self._hang_up = select.poll()
         self._hang_up.register(self._channel.socket, select.POLLRDHUP)
 
     def alive(self) -> bool:
-        return not self.is_closed and not self._hang_up.poll(0)
+        return not self._hang_up.poll(0)
 
     def call(self, request: Document, parts: Sequence[memoryview]) -> tuple[Document, list[bytearray]]:
         """Send one message and wait for the reply. After an exception the connection is unusable."""
@@ -107,5 +106,4 @@ class Connection:
 
     def close(self) -> None:
         # Not a shutdown: after a fork, that would cut off the other process too.
-        self.is_closed = True
         self._channel.socket.close()

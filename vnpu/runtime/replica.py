@@ -49,7 +49,7 @@ class Replica:
 
     def load(self) -> Connection:
         """On the connection that it has, if that lives, so that its tensors stay."""
-        parts = self.source.read()
+        parts, before = self.source.read(), self.connection
         if self.connection is None or not self.connection.alive():
             self.close()
             try:
@@ -57,13 +57,11 @@ class Replica:
             except NotFound:
                 self.is_gone = True
                 raise
-            self.is_gone, is_new = False, True
-        else:
-            is_new = False
+            self.is_gone = False
         try:
             self.description, _ = self._call(self.connection, self.source.request, parts)
         except BaseException:
-            if is_new:
+            if self.connection is not before:
                 self.close()
             raise
         return self.connection
