@@ -1,14 +1,10 @@
 """The lab's image, and a private QEMU that is new enough to emulate a NIC with VFs. Both are built once."""
 
-import hashlib
-import os
 import shlex
-import shutil
-import subprocess
 from pathlib import Path
 
 from vnpu.host.machine import find_layout
-from vnpu.provision import images
+from vnpu.provision import images, private_qemu
 
 FILES = Path(__file__).with_name("image")
 PACKAGES = (
@@ -19,39 +15,17 @@ PACKAGES = (
 )
 
 
-def cached(name, recipe, build):
-    folder = find_layout().cache / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
-    if not folder.exists():
-        print(f"Building {folder} (once only)", flush=True)
-        work = folder.with_suffix(".unfinished")
-        shutil.rmtree(work, ignore_errors=True)
-        work.mkdir(parents=True)
-        build(work)
-        work.rename(folder)
-    return folder
-
-
 def image():
-    def build(work):
+    def build(work, _):
+        print("Building the lab's image (once only)", flush=True)
         hooks = [f"sync-in {shlex.quote(str(FILES))} /opt/lab", 'chroot "$1" sh /opt/lab/finish.sh']
         options = [f"--customize-hook={hook}" for hook in ('mkdir "$1/opt/lab"', *hooks)]
         images.bootstrap(work / "tree", PACKAGES, *options)
         images.make_disk(work / "tree", work)
 
-    return cached("lab", PACKAGES + "".join(file.read_text() for file in sorted(FILES.iterdir())), build)
+    recipe = [PACKAGES, *(file.read_text() for file in sorted(FILES.iterdir()))]
+    return images.cached(find_layout().cache, "lab", recipe, build)
 
 
 def qemu():
-    """The command that runs it, through its own loader and libraries."""
-
-    def build(work):
-        command = ["mmdebstrap", "--quiet", "--variant=extract", "--include=qemu-system-x86", "trixie"]
-        subprocess.run([*command, work / "root.tar", *images.mirror()], check=True)
-        subprocess.run(["tar", "-x", "--exclude=./dev/*", "-f", work / "root.tar", "-C", work], check=True)
-        (work / "root.tar").unlink()
-
-    usr = cached("qemu", "trixie", build) / "usr"
-    libraries = usr / "lib" / f"{os.uname().machine}-linux-gnu"
-    loader = [next(libraries.glob("ld-linux*")), "--library-path", libraries]
-    firmware = ["-L", usr / "share/qemu", "-L", usr / "share/seabios"]
-    return ["env", f"QEMU_MODULE_DIR={libraries}/qemu", *loader, usr / "bin/qemu-system-x86_64", *firmware]
+    return [private_qemu.ensure(find_layout().cache, print, "x86_64", private_qemu.RELEASE)]

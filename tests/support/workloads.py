@@ -1,14 +1,17 @@
 """Programs that tests run in containers and guests, and the means to check what they print."""
 
 import json
+import os
 import subprocess
 
 import numpy as np
 
 from tests.support import models
-from vnpu.provision import sample_model
+from vnpu.host.machine import find_layout
+from vnpu.provision import private_qemu, sample_model
 from vnpu.runtimes import podman
 
+TRANSPORT = os.environ.get("VNPU_TEST_TRANSPORT", "ivshmem")
 PROGRAMS = {
     # Classifies once, and says what it can see.
     "classify.py": """
@@ -99,9 +102,11 @@ def container(images, name, program, wanted, **more):
     } | more
 
 
-def vm(images, name, **more):
+def vm(images, name, transport=TRANSPORT, **more):
+    if transport == "vfio-user":
+        more = {"emulator": str(private_qemu.ensure(find_layout().cache, print))} | more
     boot = {key: str(getattr(images, key)) for key in ("image", "kernel", "initrd", "cmdline")}
-    return {"name": name, "memory": "1536MiB", **boot, **more}
+    return {"name": name, "memory": "1536MiB", "transport": transport, **boot, **more}
 
 
 def output_of(host, name):

@@ -19,7 +19,7 @@ from vnpu.model.domain import Fitting
 from vnpu.model.errors import DoesNotFit, VnpuError
 from vnpu.planner import vm_changes
 from vnpu.render import edit, facts
-from vnpu.runtimes import domains, editing
+from vnpu.runtimes import domains, plugging
 
 VM = f"vnpu test's {os.getpid()}"
 SERVER = built(sysfs_tree.gpu_server)
@@ -164,7 +164,7 @@ def test_a_live_attach_without_a_free_port_leaves_nothing(host):
 
 
 def test_a_guest_that_does_not_let_go_keeps_its_slice(host, monkeypatch):
-    monkeypatch.setattr(editing, "UNPLUG_TIMEOUT", 1)
+    monkeypatch.setattr(plugging, "UNPLUG_TIMEOUT", 1)
     with defined(foreign(VM, body="<features><acpi/></features>", machine="pc", memory=64)) as domain:
         domain.create()
         host.run("attach-slice", VM, "a")

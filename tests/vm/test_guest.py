@@ -1,17 +1,21 @@
-"""One guest behind an IOMMU, shared by every test here: the `vm` and `vm-container` modes."""
+"""One guest behind an IOMMU, shared by every test here: the `vm` and `vm-container` modes, on either transport."""
 
 import hashlib
 import json
 import os
 import time
+from pathlib import Path
 
 import pytest
 from lxml import etree
 
 from tests.support import workloads
+from tests.support.hot_plug import holdings, plug_and_unplug
 from tests.support.machine import CARD_CPU, card_spec, eventually, kill, processes_naming
-from tests.support.workloads import classified, container, output_of
-from vnpu.host import machine
+from tests.support.workloads import TRANSPORT, classified, container, output_of
+from vnpu.host import daemons, machine
+from vnpu.runtimes import domains
+from vnpu.wire.window import WINDOW_SIZE
 
 VM = f"vnpu-test-guest-{os.getpid()}"
 
@@ -60,8 +64,24 @@ def test_vm_mode_is_woken_by_the_interrupt(host):
         ("c", 128, "interrupt"),
     ]
     (line,) = (row for row in inside(host, "cat", "/proc/interrupts").stdout.splitlines() if cards[0]["address"] in row)
-    assert "vfio-msix" in line
+    assert ("vfio-msix[" if TRANSPORT == "ivshmem" else "vfio-msi[") in line
     assert int(line.split()[1]) >= cards[0]["interrupts"] > 2
+
+
+def test_the_device_has_its_transports_identity_and_dma_is_set_up_once_for_a_client(host):
+    def card():
+        return json.loads(inside(host, "vnpu", "card-info", "a", "--json").stdout)
+
+    before, has_dma = card(), TRANSPORT == "vfio-user"
+    listed = inside(host, "lspci", "-nnv", "-s", before["address"]).stdout
+    expected = ("Processing accelerators [1200]", "[1af4:10f0]", "Express Endpoint") if has_dma else ("[1af4:1110]",)
+    assert all(text in listed for text in expected), listed
+    assert inside(host, "env", "VNPU_SLICE=a", "python3", "/job/strain.py", "20").stdout == workloads.STRAIN_OUTPUT
+    after = card()
+    assert (after["transport"], after["protocol"], after["dma"]) == (TRANSPORT, 2, has_dma)
+    assert after["dma_maps"] - before["dma_maps"] == 3 * has_dma  # It opens three sessions, and makes more calls.
+    assert set(holdings(host.usage("a")["worker_pid"])[1]) <= {"/memfd:vnpu-queue"}
+    eventually(lambda: holdings(daemons.pid_of(host.layout.port_folder("a")))[1] == ["/memfd:vnpu-window"])
 
 
 def test_vm_container_mode_with_a_users_image_carried_in(host):
@@ -155,15 +175,9 @@ def test_a_container_in_the_guest_carries_on_after_kill_9(host, role):
 
 
 def test_a_slice_is_plugged_in_and_out_while_the_guest_runs(host):
-    for _ in range(2):
-        host.run("attach-slice", VM, "neighbour")
-        classified(inside(host, "env", "VNPU_SLICE=neighbour", "python3", "/job/classify.py").stdout)
-        host.run("detach-slice", VM, "neighbour")
-        assert [card["name"] for card in json.loads(inside(host, "vnpu", "card-list", "--json").stdout)] == [
-            "a",
-            "b",
-            "c",
-        ]
+    plug_and_unplug(host, VM, "neighbour", rounds=2)
+    cards = json.loads(inside(host, "vnpu", "card-list", "--json").stdout)
+    assert [card["name"] for card in cards] == ["a", "b", "c"]
     assert not host.json("apply", host.folder / "spec.yaml")["changed"]
 
 
@@ -183,6 +197,22 @@ def test_vcpus_balloon_and_quota_change_while_the_guest_runs(host):
     assert "apply at its next start" in host.run("apply", host.folder / "spec.yaml").stderr or machine.has_kvm()
     eventually(lambda: memory() == before, 60)
     assert "<quota>80000</quota>" not in host.run("dumpxml", VM).stdout
+
+
+@pytest.mark.skipif(TRANSPORT == "ivshmem", reason="QEMU tells an ivshmem server nothing of a reset")
+def test_a_reboot_finds_a_clean_device(host):
+    port = daemons.pid_of(host.layout.port_folder("b"))
+    window = next(link for link in Path(f"/proc/{port}/fd").iterdir() if "vnpu-window" in os.readlink(link))
+    assert host.json("slice-info", "b")["guest_slices"]
+    domain = domains.connection(machine.default_uri()).lookupByName(VM)
+    inside(host, "sync")
+    domain.suspend()
+    domain.reset()
+    eventually(lambda: host.json("slice-info", "b")["guest_slices"] == [])
+    assert window.read_bytes()[128:].count(0) == WINDOW_SIZE - 128
+    domain.resume()
+    classify = ("env", "VNPU_SLICE=a", "python3", "/job/classify.py")
+    classified(eventually(lambda: inside(host, *classify, status=None).stdout, 300))
 
 
 def test_shutdown_then_start_brings_the_containers_back(host):

@@ -41,6 +41,7 @@ def test_two_containers_on_shares_cut_in_the_guest(host):
     assert cut == [("large", 75, 768), ("small", 25, 256)]
     (card,) = json.loads(inside(host, "vnpu", "card-list", "--json").stdout)
     assert (card["wakeup"], card["interrupts"], card["free_share"]) == ("polling", 0, 0)
+    assert (card["transport"], card["dma"]) == (workloads.TRANSPORT, False)
 
 
 def test_the_host_has_nothing_left_to_cut(host):

@@ -106,6 +106,9 @@ class Agent:
         vnpu_devices.remember_policy(self._folder, status["policy"])
         return {
             "agent_pid": os.getpid(),
+            "transport": self._device.transport,
+            "protocol": self._link.version,
+            **self._relay.report(),
             "wakeup": "polling" if self._device.interrupt is None else "interrupt",
             "interrupts": self._device.interrupts_seen,
         } | {key: status[key] for key in ("policy", "preemption_level", "slices")}

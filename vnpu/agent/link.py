@@ -11,7 +11,7 @@ from vnpu.model.errors import NotReady, ProtocolError
 from vnpu.wire import documents, window
 from vnpu.wire.documents import Document
 from vnpu.wire.messages import Receiver, Sender
-from vnpu.wire.window import CONTROL_QUEUE, Identity, Window
+from vnpu.wire.window import CONTROL_QUEUE, Identity, Session, Window
 
 T = TypeVar("T")
 _PATIENCE = 20.0
@@ -24,21 +24,25 @@ class LinkDown(NotReady):
 
 class Link:
     def __init__(self, device: Device, identity: Identity) -> None:
-        if not identity.oldest_version <= window.VERSION <= identity.newest_version:
+        self.version = min(identity.newest_version, window.NEWEST_VERSION)
+        if self.version < max(identity.oldest_version, window.OLDEST_VERSION):
             raise NotReady(
-                f"The vNPU speaks protocols {identity.oldest_version} to {identity.newest_version}, and this "
-                f"agent speaks {window.VERSION}. Install the host's guest package."
+                f"The vNPU speaks protocols {identity.oldest_version} to {identity.newest_version}, and this agent "
+                f"speaks {window.OLDEST_VERSION} to {window.NEWEST_VERSION}. Install the host's guest package."
             )
+        self.has_dma = self.version >= window.DMA_VERSION and bool(identity.features & window.FEATURE_DMA)
         self._device = device
         self.window = Window(device.window, identity)
         self.up = False
 
     def reset(self) -> None:
         """Have the port close every queue and drop every lease, whoever made them."""
-        session = int.from_bytes(os.urandom(7)) + 1
-        self.window.session_wanted = session
+        session = Session(int.from_bytes(os.urandom(7)) + 1, self.version)
+        self.window.ask(session)
         self._device.ring_doorbell()
-        self._wait(lambda: self.window.session_granted == session or None)
+        self._wait(lambda: self.window.granted().number == session.number or None)
+        if self.version > 1 and self.window.granted() != session:
+            raise NotReady(f"The vNPU refuses protocol {self.version}. Install the host's guest package.")
         self._queue = self.window.guest_queue(CONTROL_QUEUE)
         self._sender, self._receiver = Sender(self._queue), Receiver(self._queue, 0)
         self.up = True

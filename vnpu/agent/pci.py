@@ -1,4 +1,4 @@
-"""The vNPU's driver, in user space. Behind an IOMMU vfio-pci gives it the interrupt; else it polls."""
+"""The vNPU's driver, in user space. Behind an IOMMU vfio-pci gives it the interrupt and DMA; else it polls."""
 
 import contextlib
 import fcntl
@@ -6,31 +6,37 @@ import mmap
 import os
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
-from vnpu.host import tools
+from vnpu.agent.dma import DmaSpace
+from vnpu.host import tools, vnpu_devices
+from vnpu.model import transports
 from vnpu.model.errors import NotReady
-from vnpu.wire.window import PORT_PEER
-
-_DOORBELL_REGISTER = 3  # The fourth 32-bit word of BAR 0.
-_REGISTER_BAR, _WINDOW_BAR = 0, 2
+from vnpu.wire import pci
+from vnpu.wire.ordering import fence
 
 # From <linux/vfio.h>.
 _SET_IOMMU, _GROUP_SET_CONTAINER, _GROUP_GET_DEVICE_FD = 0x3B66, 0x3B68, 0x3B6A
 _DEVICE_GET_REGION_INFO, _DEVICE_SET_IRQS = 0x3B6C, 0x3B6E
-_TYPE1V2_IOMMU, _CONFIG_REGION, _MSIX_INDEX, _REQUEST_INDEX = 3, 7, 2, 4
+_TYPE1V2_IOMMU, _REQUEST_INDEX = 3, 4
 _TRIGGER_EVENTFD = 1 << 2 | 1 << 5
 _REGION_INFO, _IRQ_SET = struct.Struct("IIIIQQ"), struct.Struct("IIIIIi")
-_PCI_COMMAND, _MEMORY_AND_BUS_MASTER = 4, 0b110  # An MSI-X interrupt is a write by the device.
+
+
+class _Vfio(NamedTuple):
+    interrupt: int
+    recall: int  # Readable when the kernel wants the device back, to unplug it.
+    dma: DmaSpace
 
 
 class Device:
-    def __init__(
-        self, folder: Path, registers: mmap.mmap, window: mmap.mmap, interrupt: int | None, recall: int | None
-    ) -> None:
+    def __init__(self, folder: Path, registers: mmap.mmap, window: mmap.mmap, vfio: _Vfio | None = None) -> None:
         self._registers = memoryview(registers).cast("I")
         self.window = memoryview(window)
-        self.interrupt = interrupt
-        self.recall = recall  # Readable when the kernel wants the device back, to unplug it.
+        self.transport = vnpu_devices.transport_of(folder)
+        self.interrupt = vfio.interrupt if vfio else None
+        self.recall = vfio.recall if vfio else None
+        self.dma = vfio.dma if vfio else None
         self.interrupts_seen = 0
         self._folder = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
 
@@ -39,7 +45,8 @@ class Device:
         return os.access("vendor", os.F_OK, dir_fd=self._folder)
 
     def ring_doorbell(self) -> None:
-        self._registers[_DOORBELL_REGISTER] = PORT_PEER << 16
+        fence()
+        self._registers[pci.DOORBELL_OFFSET // self._registers.itemsize] = 0
 
     def clear_interrupt(self) -> None:
         assert self.interrupt is not None
@@ -55,8 +62,8 @@ def open_device(folder: Path) -> Device:
 
 
 def _vfio_is_usable(folder: Path) -> bool:
-    if not (folder / "iommu_group").exists():
-        return False
+    if vnpu_devices.DEVICE_MEMORY_IS_STRICT or not (folder / "iommu_group").exists():
+        return False  # vfio-pci maps a BAR only as device memory.
     if not os.path.exists("/sys/module/vfio_iommu_type1") or not os.path.exists("/sys/module/vfio_pci"):
         tools.run("modprobe", "--all", "vfio-pci", "vfio_iommu_type1", check=False)
     alone = len(list((folder / "iommu_group/devices").iterdir())) == 1
@@ -64,11 +71,11 @@ def _vfio_is_usable(folder: Path) -> bool:
 
 
 def _open_with_sysfs(folder: Path) -> Device:
-    def mapped(bar: int) -> mmap.mmap:
-        with (folder / f"resource{bar}").open("r+b") as resource:
+    def mapped(path: Path) -> mmap.mmap:
+        with path.open("r+b") as resource:
             return mmap.mmap(resource.fileno(), 0)
 
-    return Device(folder, mapped(_REGISTER_BAR), mapped(_WINDOW_BAR), None, None)
+    return Device(folder, mapped(folder / f"resource{pci.REGISTER_BAR}"), mapped(vnpu_devices.window_file(folder)))
 
 
 def _open_with_vfio(folder: Path) -> Device:
@@ -91,9 +98,14 @@ def _open_with_vfio(folder: Path) -> Device:
         size, offset = region(bar)
         return mmap.mmap(device, size, offset=offset)
 
-    command_at = region(_CONFIG_REGION)[1] + _PCI_COMMAND
-    os.pwrite(device, bytes([os.pread(device, 1, command_at)[0] | _MEMORY_AND_BUS_MASTER]), command_at)
-    events = {index: os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK) for index in (_MSIX_INDEX, _REQUEST_INDEX)}
-    for index, event in events.items():
-        fcntl.ioctl(device, _DEVICE_SET_IRQS, _IRQ_SET.pack(_IRQ_SET.size, _TRIGGER_EVENTFD, index, 0, 1, event))
-    return Device(folder, mapped(_REGISTER_BAR), mapped(_WINDOW_BAR), events[_MSIX_INDEX], events[_REQUEST_INDEX])
+    def event(index: int) -> int:
+        descriptor = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        fcntl.ioctl(device, _DEVICE_SET_IRQS, _IRQ_SET.pack(_IRQ_SET.size, _TRIGGER_EVENTFD, index, 0, 1, descriptor))
+        return descriptor
+
+    command_at = region(pci.CONFIG_REGION)[1] + pci.COMMAND
+    # An interrupt, too, is a write by the device.
+    os.pwrite(device, bytes([os.pread(device, 1, command_at)[0] | pci.MEMORY_ENABLED | pci.BUS_MASTER]), command_at)
+    interrupt = event(pci.MSIX_INDEX if vnpu_devices.transport_of(folder) == transports.IVSHMEM else pci.MSI_INDEX)
+    vfio = _Vfio(interrupt, event(_REQUEST_INDEX), DmaSpace(container))
+    return Device(folder, mapped(pci.REGISTER_BAR), mapped(pci.WINDOW_BAR), vfio)

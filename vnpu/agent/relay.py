@@ -1,16 +1,17 @@
-"""Carries each client's bytes between its own memory and a queue of the device."""
+"""Gives each client a queue of the device, and keeps the two in step."""
 
 import contextlib
 import os
 import socket
 import time
 
+from vnpu.agent import dma
 from vnpu.agent.link import Link
+from vnpu.agent.passages import CopiedPassage, MappedPassage
 from vnpu.agent.pci import Device
 from vnpu.host.loop import Loop
-from vnpu.model.errors import DoesNotFit, VnpuError
+from vnpu.model.errors import BadInput, DoesNotFit, VnpuError
 from vnpu.wire import channel
-from vnpu.wire.bridge import Bridge
 from vnpu.wire.channel import Channel
 from vnpu.wire.ring import Side
 from vnpu.wire.window import CONTROL_QUEUE
@@ -24,41 +25,44 @@ _POLL_FRACTION, _SHORTEST_POLL, _LONGEST_POLL = 1 / 32, 0.001, 0.1
 class Relay:
     def __init__(self, device: Device, link: Link, loop: Loop) -> None:
         self._device, self._link, self._loop = device, link, loop
-        self._bridges: dict[int, Bridge] = {}
+        self._passages: dict[int, CopiedPassage | MappedPassage] = {}
+        self._dma = device.dma if link.has_dma else None
+        self._mapped_last = self._dma is not None
         self._last_moved = self._last_pinged = 0.0
 
     def admit(self, client: socket.socket, slice_name: str | None) -> None:
         """Give a client a queue to one of the guest's slices, or to the whole device for None."""
         queues = range(CONTROL_QUEUE + 1, self._link.window.identity.queue_count)
-        index = next((index for index in queues if index not in self._bridges), None)
+        index = next((index for index in queues if index not in self._passages), None)
         if index is None:
             raise DoesNotFit(f"The vNPU has its limit of {len(queues)} sessions. Close one first.")
-        self._link.call("open", queue=index, slice=slice_name)
-        memory = channel.queue_memory()
-        bridge = Bridge(Channel(client, memory, Side.CARD), self._link.window.guest_queue(index))
+        mapped = self._open_mapped(index, slice_name)
+        self._mapped_last = mapped is not None
+        if mapped is None:
+            self._link.call("open", queue=index, slice=slice_name)
+        memory, kind = (channel.queue_memory(), CopiedPassage) if mapped is None else (mapped, MappedPassage)
+        passage = self._passages[index] = kind(Channel(client, memory, Side.CARD), self._link.window.guest_queue(index))
         channel.welcome(client, memory)
         os.close(memory)
-        self._bridges[index] = bridge
+        self._loop.watch(client, passage.hear)
 
-        def hear_client() -> None:
-            bridge.broken |= not bridge.channel.listen()
-
-        self._loop.watch(client, hear_client)
+    def report(self) -> dict[str, object]:
+        return {"dma": self._mapped_last, "dma_maps": self._dma.maps_made if self._dma else 0}
 
     def pump(self) -> float | None:
         """Move what can be moved, and return the longest that the loop may now wait."""
         now = time.monotonic()
         must_ring, ended = False, []
-        for index, bridge in self._bridges.items():
-            closed = bridge.device_queue.closed  # Read first, so that the worker's last bytes are passed on.
-            if bridge.pump():
+        for index, passage in self._passages.items():
+            closed = passage.device_queue.closed  # Read first, so that the worker's last bytes are passed on.
+            if passage.pump():
                 self._last_moved = now
-            must_ring |= bridge.device_queue.take_news()
-            if closed or bridge.broken:
+            must_ring |= passage.must_ring()
+            if closed or passage.broken:
                 ended.append(index)
         if must_ring:
             self._device.ring_doorbell()
-        if not self._bridges:
+        if not self._passages:
             return None
         if ended or not self._link.up or now - max(self._last_moved, self._last_pinged) > _PING_AFTER:
             self._check_link(ended)
@@ -68,8 +72,22 @@ class Relay:
         return min(max((now - self._last_moved) * _POLL_FRACTION, _SHORTEST_POLL), _LONGEST_POLL)
 
     def drop_all(self) -> None:
-        for index in list(self._bridges):
+        for index in list(self._passages):
             self._hang_up(index)
+
+    def _open_mapped(self, index: int, slice_name: str | None) -> int | None:
+        """The client's memory, if the device can reach it. It cannot where QEMU does not share the guest's RAM."""
+        if self._dma is None:
+            return None
+        with contextlib.suppress(OSError, BadInput), contextlib.ExitStack() as on_failure:
+            memory = channel.sealed_memory("vnpu-queue", dma.QUEUE_SIZE)
+            on_failure.callback(os.close, memory)
+            place = self._dma.map(index, memory)
+            on_failure.callback(self._dma.unmap, index)
+            self._link.call("open", queue=index, slice=slice_name, dma=place)
+            on_failure.pop_all()
+            return memory
+        return None
 
     def _check_link(self, ended: list[int]) -> None:
         with contextlib.suppress(VnpuError):
@@ -83,6 +101,8 @@ class Relay:
             self.drop_all()
 
     def _hang_up(self, index: int) -> None:
-        bridge = self._bridges.pop(index)
-        self._loop.forget(bridge.channel.socket)
-        bridge.channel.hang_up()
+        passage = self._passages.pop(index)
+        self._loop.forget(passage.channel.socket)
+        passage.channel.hang_up()
+        if self._dma is not None and isinstance(passage, MappedPassage):
+            self._dma.unmap(index)

@@ -24,6 +24,19 @@ def guest_image(target: Target, as_json: bool) -> None:
     common.print_details({key: str(value) for key, value in built._asdict().items()}, as_json)
 
 
+@click.command("private-qemu")
+@click.option("--arch", type=click.Choice(["x86_64", "aarch64"]), help="The guests'.  [default: this host's]")
+@click.pass_obj
+def private_qemu(target: Target, arch: str | None) -> None:
+    """Unpack a QEMU that has vfio-user, unless it is cached, and print its path. The system's is left alone.
+
+    Name it as `emulator` in a VM's spec or in the host's settings. It gets no security updates.
+    """
+    from vnpu.provision.private_qemu import ensure
+
+    click.echo(ensure(target.layout.cache, lambda message: click.echo(message, err=True), arch))
+
+
 @click.command("guest-package")
 @click.argument("folder", type=click.Path(path_type=Path))
 def guest_package(folder: Path) -> None:

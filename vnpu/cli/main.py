@@ -18,7 +18,7 @@ from vnpu.model.errors import NotReady, VnpuError
 # A command's module is imported only when it runs, so that start-up stays short.
 _COMMANDS = {
     "cards": ("card-create", "card-delete", "card-info", "card-list", "card-set"),
-    "slices": ("slice-create", "slice-delete", "slice-info", "slice-list", "slice-resize", "exec"),
+    "slices": ("slice-create", "slice-delete", "slice-info", "slice-list", "slice-resize", "slice-serve", "exec"),
     "specs": ("apply", "delete", "domxml"),
     "vms": ("list", "start", "shutdown", "destroy", "dumpxml", "guest-exec"),
     "tuning": ("attach-slice", "detach-slice", "release", "vcpupin", "setvcpus", "setmem", "setcpushare", "check"),
@@ -26,7 +26,7 @@ _COMMANDS = {
     "bench": ("bench",),
     "node": ("nodeinfo",),
     "containers": ("container-list", "container-logs", "container-start", "container-stop", "container-wait"),
-    "guests": ("agent-start", "agent-set-up", "guest-image", "guest-package"),
+    "guests": ("agent-start", "agent-set-up", "guest-image", "guest-package", "private-qemu"),
     "overview": ("demo", "doctor", "tree"),
 }
 _MODULE_OF = {command: module for module, commands in _COMMANDS.items() for command in commands}

@@ -10,6 +10,7 @@ from vnpu.cli import common
 from vnpu.cli.common import Row, Target, cell
 from vnpu.manager import reports
 from vnpu.model.errors import NotReady, VnpuError
+from vnpu.model.transports import AUTO, TRANSPORTS
 
 if TYPE_CHECKING:
     from rich.tree import Tree
@@ -32,17 +33,20 @@ def doctor(target: Target, as_json: bool) -> None:
 
 
 @click.command("demo")
-@click.option("--transport", type=click.Choice(["auto", "ivshmem"]), default="auto", help="How VMs reach the card.")
+@click.option("--transport", type=click.Choice([AUTO, *TRANSPORTS]), default=AUTO, help="How VMs reach the card.")
 @common.as_json
 @click.pass_obj
 def demo(target: Target, transport: str, as_json: bool) -> None:
-    """Run a model in all four mounting modes, check the results, and clean up."""
+    """Run a model in all four mounting modes, check the results, and clean up.
+
+    If vfio-user is asked for and this host's QEMU lacks it, a private one is unpacked.
+    """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it on import.
     from vnpu.provision.demo import run_demo
 
-    results = run_demo(target.layout, target.uri, lambda message: click.echo(message, err=as_json))
+    used, results = run_demo(target.layout, target.uri, transport, lambda message: click.echo(message, err=as_json))
     if as_json:
-        common.print_json({"transport": "ivshmem", "modes": results})
+        common.print_json({"transport": used, "modes": results})
     else:
         click.echo()
         common.print_rows(results, False, "mode", "workloads", "matches_native")

@@ -1,9 +1,11 @@
 """Commands about slices."""
 
+import contextlib
 import dataclasses
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,6 +16,7 @@ from vnpu.manager import lifecycle, reports
 from vnpu.model.errors import BadInput
 from vnpu.model.records import key_of
 from vnpu.model.spec import PRIORITIES, VIAS, Nic, SliceSpec, Spec
+from vnpu.model.transports import TRANSPORTS, VFIO_USER
 from vnpu.model.units import parse_address, parse_mac, parse_share, parse_share_or_zero, parse_size
 
 _SHARE = click.option(
@@ -110,6 +113,21 @@ def list_slices(target: Target, as_json: bool) -> None:
 def info(target: Target, name: str, as_json: bool) -> None:
     """Show a slice's specification, topology, state, use and CDI name."""
     common.print_details(reports.one(reports.slices(target.manager()), "slice", name), as_json)
+
+
+@click.command("slice-serve")
+@click.argument("name", metavar="SLICE")
+@click.argument("socket", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--transport", type=click.Choice(TRANSPORTS), default=VFIO_USER, show_default=True)
+@click.pass_obj
+def serve(target: Target, name: str, socket: Path, transport: str) -> None:
+    """Offer a slice as a PCI device to a QEMU that libvirt does not manage, until interrupted.
+
+    \b
+    vnpu slice-serve a /tmp/a.sock
+    """
+    with contextlib.suppress(KeyboardInterrupt):
+        lifecycle.serve_slice(target.manager(), name, socket, transport, lambda: click.echo(f"Serving at {socket}"))
 
 
 @click.command("exec")

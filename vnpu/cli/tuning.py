@@ -12,6 +12,7 @@ from vnpu.host import text_file
 from vnpu.manager import placement
 from vnpu.model.domain import Fitting
 from vnpu.model.errors import BadInput, VnpuError
+from vnpu.model.transports import TRANSPORTS
 from vnpu.model.units import MAX_CPU, format_cpus, parse_cpus, parse_share, parse_size
 from vnpu.planner import vm_changes
 from vnpu.planner.draft import Draft
@@ -31,19 +32,28 @@ def _change(target: Target, name: str, decide: Callable[[Draft], Fitting | None]
 @_vm
 @_slice
 @click.option("--repin", is_flag=True, help="Also move its vCPUs and memory beside the card, replacing its own pins.")
+@click.option("--transport", type=click.Choice(TRANSPORTS), help="For a vNPU.  [default: the VM's own, else ivshmem]")
 @common.explain
 @common.dry_run
 @common.as_json
 @click.pass_obj
 def attach(
-    target: Target, name: str, slice_name: str, repin: bool, explain: bool, dry_run: bool, as_json: bool
+    target: Target,
+    name: str,
+    slice_name: str,
+    repin: bool,
+    transport: str | None,
+    explain: bool,
+    dry_run: bool,
+    as_json: bool,
 ) -> None:
     """Give a slice to any domain. The rest of its XML stays as it is.
 
     \b
     vnpu attach-slice win10 a --dry-run
     """
-    common.print_plan(placement.attach(target.manager(dry_run), name, slice_name, repin, explain), as_json, dry_run)
+    plan = placement.attach(target.manager(dry_run), name, slice_name, repin, explain, transport)
+    common.print_plan(plan, as_json, dry_run)
 
 
 @click.command("detach-slice")

@@ -10,6 +10,7 @@ from vnpu.drivers import device_nodes
 from vnpu.drivers.served import ServedDriver, make_daemon_folder
 from vnpu.host import cgroups, daemons, sandbox
 from vnpu.host.machine import make_folder
+from vnpu.model import transports
 from vnpu.model.codec import to_plain
 from vnpu.model.errors import BadInput, NotReady
 from vnpu.model.host import Host
@@ -20,7 +21,6 @@ from vnpu.model.topology import Topology
 from vnpu.wire import control
 
 _SETTINGS = ("cpus", "policy", "max_instances", "sandbox", "engine")
-_QEMU_SOCKET = "ivshmem.sock"
 _LONGEST_SOCKET_PATH = 107
 _ENGINE_TIMEOUT = 120.0  # A GPU's libraries take long to load.
 _DRIVER_FACTS = ("/sys/bus", "/sys/class", "/sys/dev", "/sys/devices", "/sys/module", "/opt/rocm")
@@ -64,14 +64,11 @@ def _start_port(args: Args) -> None:
     if "qemu_user" not in args:  # No VM has the slice.
         _remove_daemon(folder)
         return
+    transport, pci_id = args.get("transport", transports.IVSHMEM), args.get("pci_id", transports.DEFAULT_PCI_ID)
+    if any((folder / name).exists() for other, name in transports.SOCKETS.items() if other != transport):
+        _remove_daemon(folder)
     make_folder(folder, 0o711)
-    arguments = (
-        folder / _QEMU_SOCKET,
-        args["qemu_user"],
-        args["card_folder"],
-        args["slices"],
-        args["memory"],
-    )
+    arguments = (args["qemu_user"], args["card_folder"], args["slices"], args["memory"], transport, pci_id)
     daemons.ensure(folder, "vnpu.device.port", *map(str, arguments))
 
 
@@ -96,10 +93,10 @@ class EmulatedDriver(ServedDriver):
     def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
         if not is_vm(owner):
             return super().attachment(host, card, grant, name, owner)
-        path = host.layout.port_folder(name) / _QEMU_SOCKET
+        path = host.layout.port_folder(name) / transports.SOCKETS[transports.IVSHMEM]
         if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
             raise BadInput(f"{path} is too long for QEMU. Use a shorter slice name or XDG_RUNTIME_DIR.")
-        return Attachment("ivshmem", str(path))
+        return Attachment(transports.IVSHMEM, str(path))
 
     def card_steps(self, layout: Layout, card: Card) -> tuple[Step, ...]:
         args = {
@@ -114,7 +111,7 @@ class EmulatedDriver(ServedDriver):
     def slice_steps(self, host: Host, card: Card, granted: Slice) -> tuple[Step, ...]:
         # The same actions with a VM or without, so that attaching one is an update.
         steps, folder = super().slice_steps(host, card, granted), {"folder": str(host.layout.port_folder(granted.name))}
-        if granted.attachment.kind != "ivshmem":
+        if not granted.attachment.is_vnpu:
             return (*steps, Step("emulated.port", folder))
         port = {
             **folder,
@@ -123,9 +120,11 @@ class EmulatedDriver(ServedDriver):
             "qemu_user": host.hypervisor.qemu_user[0],
             "memory": granted.grant.memory,
         }
+        if granted.attachment.kind != transports.IVSHMEM:
+            port |= {"transport": granted.attachment.kind, "pci_id": host.settings.pci_id}
         return (*steps, Step("emulated.port", port))
 
     def _attached(self, layout: Layout, granted: Slice) -> bool:
-        if granted.attachment.kind == "ivshmem":
+        if granted.attachment.is_vnpu:
             return daemons.pid_of(layout.port_folder(granted.name)) is not None
         return super()._attached(layout, granted)

@@ -7,7 +7,7 @@ from vnpu.host import nova_properties, yaml_tree
 from vnpu.host import spec_values as read
 from vnpu.host.spec_values import Keys
 from vnpu.host.yaml_tree import Value
-from vnpu.model import user_code
+from vnpu.model import transports, user_code
 from vnpu.model.settings import Rule, Settings
 from vnpu.model.spec import DeviceMatch
 
@@ -21,6 +21,8 @@ def load_settings(path: Path) -> Settings:
         "rule": _rule,
         "aliases": _aliases,
         "resources": lambda classes: {name.text(): read.slice_spec(unit) for name, unit in classes.pairs()},
+        "emulator": read.path,
+        "pci_id": lambda value: "{:04x}:{:04x}".format(*value.parsed(transports.parse_pci_id)),
     }
     root = yaml_tree.load_or_none(path)
     return Settings() if root is None else Settings(**root.fields(keys))

@@ -10,6 +10,7 @@ from vnpu.host import nova_properties, yaml_tree
 from vnpu.host import spec_values as read
 from vnpu.host.spec_values import Keys
 from vnpu.host.yaml_tree import Value
+from vnpu.model import transports
 from vnpu.model.engines import PROVIDERS, Engine
 from vnpu.model.spec import NEW_ONLY, CardSpec, ContainerSpec, Image, SliceSpec, Spec, VmSpec, Volume
 from vnpu.model.units import require_address
@@ -129,6 +130,11 @@ def _container(value: Value) -> ContainerSpec:
     return container
 
 
+def _transport(value: Value) -> str | None:
+    name = read.one_of(transports.AUTO, *transports.TRANSPORTS)(value)
+    return None if name == transports.AUTO else name
+
+
 def _vm_keys() -> Keys:
     return {
         "image": read.path,
@@ -138,6 +144,8 @@ def _vm_keys() -> Keys:
         "firmware": read.one_of("bios", "efi"),
         "arch": read.one_of("x86_64", "aarch64"),
         "virt_type": read.one_of("kvm", "qemu"),
+        "emulator": read.path,
+        "transport": _transport,
         "iothreads": read.number(0, 64),
         "iommu": read.boolean,
         "agent": read.boolean,
@@ -174,7 +182,7 @@ def _vm(value: Value) -> VmSpec:
         raise value.error("`initrd` and `cmdline` go with `kernel`. Add it, or remove them.")
     if (vm.files or vm.containers) and (vm.image is None or vm.agent is False):
         raise value.error("`files` and `containers` need an `image`, and `agent` left on.")
-    if not "".join(filter(None, (vm.name, vm.cmdline, vm.image, vm.kernel, vm.initrd))).isprintable():
+    if not "".join(filter(None, (vm.name, vm.cmdline, vm.image, vm.kernel, vm.initrd, vm.emulator))).isprintable():
         raise value.error("`name`, `cmdline` and the boot files must each be one line of printable text.")
     return vm
 

@@ -2,15 +2,18 @@
 
 import contextlib
 import mmap
+import os
 from pathlib import Path
 from typing import NamedTuple
 
+from vnpu.model import transports
 from vnpu.model.errors import BadInput
 from vnpu.model.units import parse_name
+from vnpu.wire import pci
 from vnpu.wire.window import PAGE_SIZE, WINDOW_SIZE, Identity
 
-_IVSHMEM = ("0x1af4", "0x1110")
-_COMMAND, _MEMORY_ENABLED = 4, 0b10  # In configuration space.
+# There a BAR that is mapped in the usual way faults on unaligned access, as every memcpy makes.
+DEVICE_MEMORY_IS_STRICT = os.uname().machine == "aarch64"
 _IDENTITIES = Path("/run/vnpu/identities")
 
 
@@ -21,7 +24,7 @@ class VnpuDevice(NamedTuple):
 
 
 def find(sysfs: Path) -> list[VnpuDevice]:
-    """Only reads, and only root can. Any other ivshmem device is left alone."""
+    """Only reads, and only root can. Any other ivshmem device or accelerator is left alone."""
     devices = []
     for folder in sorted((sysfs / "bus/pci/devices").glob("*")):
         with contextlib.suppress(OSError, ValueError, BadInput):
@@ -36,10 +39,10 @@ def find(sysfs: Path) -> list[VnpuDevice]:
 def enable_all(sysfs: Path) -> None:
     """Do for a hot-plugged device what the firmware does for those that are there at boot."""
     for folder in sorted((sysfs / "bus/pci/devices").glob("*")):
-        with contextlib.suppress(OSError):
-            if _is_ivshmem(folder) and not (folder / "resource2").exists():
+        with contextlib.suppress(OSError, ValueError):
+            if transport_of(folder) and not (folder / "resource2").exists():
                 _widen_port(sysfs, folder.resolve())
-            if _could_be_one(folder) and not (folder / "config").read_bytes()[_COMMAND] & _MEMORY_ENABLED:
+            if _could_be_one(folder) and not (folder / "config").read_bytes()[pci.COMMAND] & pci.MEMORY_ENABLED:
                 (folder / "enable").write_text("1")
 
 
@@ -50,19 +53,32 @@ def _widen_port(sysfs: Path, device: Path) -> None:
         (sysfs / "bus/pci/rescan").write_text("1")
 
 
-def _is_ivshmem(folder: Path) -> bool:
-    return ((folder / "vendor").read_text().strip(), (folder / "device").read_text().strip()) == _IVSHMEM
+def transport_of(folder: Path) -> str | None:
+    def number(name: str) -> int:
+        return int((folder / name).read_text(), 16)
+
+    if (number("vendor"), number("device")) == pci.IVSHMEM_ID:
+        return transports.IVSHMEM
+    if number("class") != pci.CLASS:
+        return None
+    with (folder / "config").open("rb", buffering=0) as config:
+        signature = os.pread(config.fileno(), len(pci.SIGNATURE), pci.SIGNATURE_OFFSET)
+    return transports.VFIO_USER if signature == pci.SIGNATURE else None
+
+
+def window_file(folder: Path) -> Path:
+    return folder / f"resource{pci.WINDOW_BAR}{'_wc' if DEVICE_MEMORY_IS_STRICT else ''}"
 
 
 def _could_be_one(folder: Path) -> bool:
-    return _is_ivshmem(folder) and (folder / "resource2").stat().st_size >= WINDOW_SIZE
+    return transport_of(folder) is not None and (folder / "resource2").stat().st_size >= WINDOW_SIZE
 
 
 def read_identity(folder: Path) -> Identity | None:
     if not _could_be_one(folder):
         return None
     try:
-        with (folder / "resource2").open("rb") as bar, mmap.mmap(bar.fileno(), PAGE_SIZE, prot=mmap.PROT_READ) as page:
+        with window_file(folder).open("rb") as bar, mmap.mmap(bar.fileno(), PAGE_SIZE, prot=mmap.PROT_READ) as page:
             return Identity.unpack(page[:])
     except OSError:
         return Identity.unpack((_IDENTITIES / folder.name).read_bytes())

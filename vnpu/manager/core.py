@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from vnpu import planner, runtimes
 from vnpu.drivers import DRIVERS, guest
-from vnpu.host import device_use, machine, sysfs
+from vnpu.host import device_use, emulators, machine, sysfs
 from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
 from vnpu.manager import one_ledger
@@ -105,6 +105,9 @@ class Manager:
         if ask_libvirt is None:
             ask_libvirt = self._libvirt_applies and (domains.is_remote(self.uri) or domains.is_running(self.uri))
         hypervisor = domains.observe(self.uri) if ask_libvirt else domains.assumed_hypervisor(self.uri)
+        if self._libvirt_applies and not domains.is_remote(self.uri):
+            hypervisor = replace(hypervisor, default_emulator=emulators.default_for)
+        hypervisor = replace(hypervisor, has_vfio_user=emulators.has_vfio_user)
         return Host(self.layout, self.topology, self.found_cards, self.ledger.resources(), hypervisor, self._settings())
 
     def recover(self, ask_libvirt: bool = True) -> None:
@@ -292,7 +295,7 @@ def _check_files(spec: Spec) -> None:
     """Refuse a missing file before anything is started."""
     containers = [*spec.containers, *(container for vm in spec.vms for container in vm.containers)]
     volumes = [*(file for vm in spec.vms for file in vm.files), *(v for c in containers for v in c.volumes)]
-    paths = [path for vm in spec.vms for path in (vm.image, vm.kernel, vm.initrd) if path]
+    paths = [path for vm in spec.vms for path in (vm.image, vm.kernel, vm.initrd, vm.emulator) if path]
     paths += [container.image.source for container in containers if container.image.kind != "name"]
     paths += [card.engine.path for card in spec.cards if card.engine.path]
     policies = [*(card.policy for card in spec.cards), *(one.policy or "" for one, _ in planner.slices_named(spec))]

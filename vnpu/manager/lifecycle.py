@@ -1,6 +1,10 @@
 """Starting and stopping VMs, containers and programs. The ledger holds none of this state."""
 
+import contextlib
+import fcntl
 import os
+from collections.abc import Callable
+from pathlib import Path
 
 from vnpu.drivers import guest
 from vnpu.host import machine
@@ -8,11 +12,13 @@ from vnpu.host.daemons import PACKAGE_FOLDER
 from vnpu.manager.core import Manager
 from vnpu.model.domain import Domain
 from vnpu.model.errors import BadInput, NotFound, VnpuError
-from vnpu.model.records import Container, Slice, Vm, describe, key_of
+from vnpu.model.records import Card, Container, Slice, Vm, describe, key_of
 from vnpu.render import cdi
 from vnpu.runtimes import domains, podman
 from vnpu.runtimes.guest import Guest
+from vnpu.wire import sockets
 from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET
+from vnpu.wire.window import Identity
 
 
 def start_vm(manager: Manager, name: str) -> None:
@@ -68,13 +74,42 @@ def locate_container(manager: Manager, name: str, vm_name: str | None) -> Contai
 def workload_environment(manager: Manager, names: list[str]) -> dict[str, str]:
     """The environment in which a program finds these slices, or in a guest whole vNPUs."""
     domains.check_local(manager.uri)
-    sockets = [_socket_of(manager, name) for name in names]
+    paths = [_socket_of(manager, name) for name in names]
     # So that any Python with numpy can import the runtime, without seeing vnpu's own libraries.
     runtime = manager.layout.state / "runtime"
     for name, folder in cdi.importable(PACKAGE_FOLDER).items():
         machine.link(runtime / name, folder)
     python_path = os.pathsep.join(filter(None, (str(runtime), os.environ.get("PYTHONPATH"))))
-    return {**os.environ, "VNPU_SLICE": ",".join(sockets), "PYTHONPATH": python_path}
+    return {**os.environ, "VNPU_SLICE": ",".join(paths), "PYTHONPATH": python_path}
+
+
+def serve_slice(manager: Manager, name: str, path: Path, transport: str, on_ready: Callable[[], None]) -> None:
+    """Be the port of a slice that no VM has. The lock on its folder keeps a second one from taking its leases."""
+    from vnpu.device.port import Port
+    from vnpu.device.port.tenancy import Tenancy
+
+    domains.check_local(manager.uri)
+    granted, layout, host = manager.record(Slice, name), manager.layout, manager.observe(ask_libvirt=False)
+    _socket_of(manager, name)
+    if not any(card.name == granted.card for card in manager.records(Card)):
+        raise BadInput(f"The slice '{name}' is cut from a guest's vNPU, which cannot be handed on. Use a container.")
+    if os.path.lexists(path):
+        raise BadInput(f"{path} exists already. Remove it, or name another.")
+    with contextlib.ExitStack() as cleanup:
+        folder = os.open(layout.slices / name, os.O_RDONLY)
+        cleanup.callback(os.close, folder)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise VnpuError(f"The slice '{name}' is being served already. End that `slice-serve` first.") from None
+        listener = cleanup.enter_context(sockets.listen(path, 0o600))
+        cleanup.callback(path.unlink, missing_ok=True)
+        tenancy = Tenancy(name, layout.card_folder(granted.card), layout.slices)
+        served = Port(listener, Identity(name, granted.grant.memory), tenancy, transport, host.settings.pci_id)
+        cleanup.callback(served.disconnect)
+        on_ready()
+        while True:
+            served.step()
 
 
 def _socket_of(manager: Manager, name: str) -> str:

@@ -37,11 +37,13 @@ def change(manager: Manager, name: str, decide: Callable[[Draft], Fitting | None
     return plan
 
 
-def attach(manager: Manager, name: str, slice_name: str, repin: bool, explain: bool) -> Plan:
+def attach(
+    manager: Manager, name: str, slice_name: str, repin: bool, explain: bool, transport: str | None = None
+) -> Plan:
     row = reports.one(reports.slices(manager), "slice", slice_name)
     if row["state"] == "in-use" and row["owner"] is None:
         raise VnpuError(f"A program on the host is using the slice '{slice_name}'. End it first.")
-    return change(manager, name, lambda draft: vm_changes.attach(draft, name, slice_name, repin), explain)
+    return change(manager, name, lambda draft: vm_changes.attach(draft, name, slice_name, repin, transport), explain)
 
 
 def release(manager: Manager, name: str) -> Plan:

@@ -40,6 +40,7 @@ class Facts:
     marked_devices: tuple[str, ...]  # The addresses and names of those that vnpu added.
     is_marked: bool
     skeleton: str | None  # A digest of its fixed part, if vnpu created it.
+    emulator_path: str | None
 
     @property
     def is_placed(self) -> bool:

@@ -1,5 +1,6 @@
 """A frozen snapshot of a machine, which is all that the planner sees of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from vnpu.model.domain import Domain
@@ -18,6 +19,10 @@ class Hypervisor:
     relabels: bool = True  # Whether it changes the owners of a VM's files. A user's session does not.
     domains: tuple[Domain, ...] = ()  # Empty also when libvirt was not asked.
     is_preview: bool = False  # Only the XML is wanted, so what bars changing a domain is no bar.
+    confinement: str | None = None  # "apparmor" or "selinux", if libvirt confines QEMU with it.
+    # These run a program, so they are asked only when a plan needs to know. They take an architecture and a path.
+    default_emulator: Callable[[str], str | None] = lambda _: None
+    has_vfio_user: Callable[[str], bool] = lambda _: False
 
     def domain(self, name_or_uuid: str) -> Domain | None:
         return next((domain for domain in self.domains if name_or_uuid in (domain.name, domain.uuid)), None)

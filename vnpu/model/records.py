@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from vnpu.model import transports
 from vnpu.model.engines import Engine
 from vnpu.model.offer import Offer
 from vnpu.model.placement import Placement
@@ -54,10 +55,15 @@ class Setup:
 class Attachment:
     """How a slice reaches its owner."""
 
-    kind: str  # "socket" or "devices" for processes and containers; "ivshmem", "pci" or "mdev" for a VM.
+    kind: str  # "socket" or "devices" for processes and containers; a transport, "pci" or "mdev" for a VM.
     path: str  # Of the socket or the CDI file; or the PCI address, or the mdev's UUID.
     cdi_name: str | None = None
     functions: tuple[str, ...] = ()  # Every PCI function of the host that goes with it.
+
+    @property
+    def is_vnpu(self) -> bool:
+        """Whether it is the emulated PCI device."""
+        return self.kind in transports.TRANSPORTS
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from vnpu.model.spec import DeviceMatch, SliceSpec
+from vnpu.model.transports import DEFAULT_PCI_ID
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,5 @@ class Settings:
     rule: Rule | None = None
     aliases: dict[str, DeviceMatch] = field(default_factory=dict)
     resources: dict[str, SliceSpec] = field(default_factory=dict)  # What one unit of each class is.
+    emulator: str | None = None  # For new VMs of the host's own architecture.
+    pci_id: str = DEFAULT_PCI_ID  # Of a vNPU over vfio-user.

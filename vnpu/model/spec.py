@@ -101,7 +101,7 @@ class Tuning:
 
 # The fields of a VmSpec that say how a new domain is built, and so cannot apply to one that exists.
 NEW_ONLY = (
-    *("image", "kernel", "initrd", "cmdline", "firmware", "arch", "virt_type"),
+    *("image", "kernel", "initrd", "cmdline", "firmware", "arch", "virt_type", "emulator"),
     *("iothreads", "iommu", "agent", "start", "files", "containers"),
 )
 
@@ -138,6 +138,8 @@ class VmSpec:
     resources: dict[str, int] = field(default_factory=dict)
     files: tuple[Volume, ...] = ()
     containers: tuple[ContainerSpec, ...] = ()
+    emulator: str | None = None
+    transport: str | None = None  # Of its vNPUs. None in a spec leaves the choice open, and in a record is ivshmem.
 
     @classmethod
     def untouched(cls, name: str) -> "VmSpec":

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from pathlib import PurePath
 
+from vnpu.model import transports
 from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
 from vnpu.model.plan import Resource
-from vnpu.model.records import Card, Container, Grant, Slice, Vm, describe, is_vm, key_of
+from vnpu.model.records import Attachment, Card, Container, Grant, Slice, Vm, describe, is_vm, key_of
 from vnpu.model.settings import Candidate
 from vnpu.model.spec import SliceSpec
 from vnpu.planner import capacity, card_choice, claims, ranking, setups
@@ -50,6 +52,8 @@ def put_slice(
         draft.put(draft.resource(key_of("slice", spec.name)))
         return old
     attachment = draft.drivers[card.driver].attachment(draft.host, card, grant, spec.name, owner)
+    if old and old.attachment.is_vnpu and attachment.is_vnpu:
+        attachment = old.attachment
     granted = Slice(spec.name, card.name, spec.parent, grant, attachment, owner, lent, card.identity)
     if old is None or old.owner != owner:
         _check_functions(draft, card, granted, beside, uuid)
@@ -103,6 +107,12 @@ def hand_over(draft: Draft, old: Slice, owner: str | None, uuid: str = "") -> No
         _check_leaf(draft, old)
         _check_functions(draft, card, new, (), uuid)
     _enter(draft, card, new)
+
+
+def set_transport(draft: Draft, granted: Slice, transport: str) -> None:
+    path = PurePath(granted.attachment.path).with_name(transports.SOCKETS[transport])
+    card = draft.require(Card, granted.card)
+    _enter(draft, card, replace(granted, attachment=Attachment(transport, str(path))))
 
 
 def _enter(draft: Draft, card: Card, granted: Slice) -> None:

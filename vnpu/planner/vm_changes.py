@@ -16,6 +16,7 @@ from vnpu.planner.claims import Claims
 from vnpu.planner.draft import Draft
 from vnpu.planner.request import make_request
 from vnpu.planner.slices import hand_over
+from vnpu.planner.transport import settle_lent
 from vnpu.planner.vm_fitting import check_balloon
 from vnpu.planner.vms import base_facts, put_vm
 from vnpu.render import edit, facts
@@ -29,13 +30,16 @@ def look_up(draft: Draft, name: str) -> tuple[Domain, Vm | None]:
     return domain, draft.find(Vm, known[0]) if known else None
 
 
-def attach(draft: Draft, name: str, slice_name: str, repin: bool) -> None:
+def attach(draft: Draft, name: str, slice_name: str, repin: bool, transport: str | None = None) -> None:
     (domain, vm), granted = look_up(draft, name), draft.require(Slice, slice_name)
     key = key_of("vm", vm.name if vm else domain.name)
     if granted.owner not in (None, key):
         raise VnpuError(f"The slice '{slice_name}' belongs to the {describe(granted.owner or '')}. Detach it first.")
     if granted.owner is None:
         hand_over(draft, granted, key, domain.uuid)
+        settle_lent(draft, draft.require(Slice, slice_name), vm, domain, transport)
+    elif transport not in (None, granted.attachment.kind):
+        raise VnpuError(f"The slice '{slice_name}' is attached by {granted.attachment.kind}. Detach it first.")
     if repin:
         place_anew(draft, name)
     elif vm is None:

@@ -9,6 +9,7 @@ from vnpu.model.placement import Placement
 from vnpu.model.plan import Preview, Resource, State, Step
 from vnpu.model.records import Slice, Vm, key_of
 from vnpu.model.topology import LOCAL_DISTANCE, Topology, is_vfio
+from vnpu.model.transports import VFIO_USER
 from vnpu.planner import audit, pools
 from vnpu.planner.claims import Claims
 from vnpu.planner.draft import Draft
@@ -67,7 +68,7 @@ def _completed(step: Step, fitting: Fitting) -> Step:
     if "skeleton" in step.args:
         return Step(step.action, step.args | {"fitting": to_plain(fitting)})
     if step.args.get("order"):
-        vnpus = [device.slice for device in fitting.devices if device.attachment.kind == "ivshmem"]
+        vnpus = [device.slice for device in fitting.devices if device.attachment.is_vnpu]
         real = {device.slice: device.attachment.path for device in fitting.devices if device.slice not in vnpus}
         return Step(step.action, step.args | {"order": step.args["order"] | {"cards": vnpus, "real": real}})
     return step
@@ -113,7 +114,7 @@ def _bars(draft: Draft, slices: list[Slice], domain: Domain | None) -> tuple[int
 
 def _device(draft: Draft, granted: Slice, homes: dict[int, int]) -> Device:
     card, function = draft.card(granted.card), draft.host.topology.functions.get(granted.attachment.path)
-    slot = f"vnpu-{granted.name}" if granted.attachment.kind == "ivshmem" else granted.attachment.path
+    slot = f"vnpu-{granted.name}" if granted.attachment.is_vnpu else granted.attachment.path
     if function is not None and function.parent is None:
         slot = function.slot
     cell = homes.get(card.numa_node) if card and card.numa_node is not None else None
@@ -157,6 +158,10 @@ def _preview(draft: Draft, vm: Vm, domain: Domain | None, fitting: Fitting, skel
         )
     if fitting.current_memory:
         check_balloon(vm.name, now)
+        if fitting.current_memory < now.memory and any(one.attachment.kind == VFIO_USER for one in fitting.devices):
+            draft.warnings.append(
+                f"The VM '{vm.name}' has a vfio-user device, so QEMU gives the host none of what its balloon takes."
+            )
     for finding in audit.of_edit(draft, vm, now):
         if finding.check in audit.FATAL:
             raise BadInput(f"The VM '{vm.name}' could not start. {finding.problem} {finding.fix}")

@@ -12,8 +12,9 @@ from vnpu.model.placement import Placement
 from vnpu.model.plan import Resource, Step
 from vnpu.model.records import Card, Grant, Vm, key_of
 from vnpu.model.spec import SliceSpec, Tuning, VmSpec
+from vnpu.model.transports import VFIO_USER
 from vnpu.model.units import WHOLE, format_size
-from vnpu.planner import pools
+from vnpu.planner import pools, transport
 from vnpu.planner.capacity import refusal
 from vnpu.planner.claims import Claims, cards_in
 from vnpu.planner.draft import Draft
@@ -67,6 +68,7 @@ def put_vm(draft: Draft, spec: VmSpec, prune: bool = False, place_anew: bool = F
     ]
     if not spec.existing:
         spec = _settled(draft, spec, old)
+    spec = transport.settle(draft, spec, old, domain)
     vm = Vm(spec.name, spec, host.hypervisor.uri, identity, placement)
     draft.put(Resource(vm, _steps(host, vm)))
 
@@ -155,13 +157,14 @@ def _settled(draft: Draft, spec: VmSpec, old: Vm | None) -> VmSpec:
         raise NotReady(f"vnpu cannot make VMs on {arch}. Use an x86-64 or aarch64 host, or `existing: true`.")
     if arch == "aarch64" and (spec.max_vcpus or 0) > (spec.vcpus or 1):
         raise BadInput(f"QEMU cannot hot-plug vCPUs on aarch64. Leave `max_vcpus` out of the VM '{spec.name}'.")
-    kinds = {granted.attachment.kind for granted in draft.slices_of(key_of("vm", spec.name)) if not granted.lent}
+    are_vnpus = [one.attachment.is_vnpu for one in draft.slices_of(key_of("vm", spec.name)) if not one.lent]
     # Behind an IOMMU the guest can use vfio-pci, which gives it the vNPU's interrupt. A real card would be slowed.
-    iommu = spec.iommu and arch == "x86_64" and kinds <= {"ivshmem"} and bool(kinds or (old and old.spec.iommu))
-    has_work = bool("ivshmem" in kinds or spec.files or spec.containers or (old and old.spec.agent))
+    iommu = spec.iommu and arch == "x86_64" and all(are_vnpus) and bool(are_vnpus or (old and old.spec.iommu))
+    has_work = bool(any(are_vnpus) or spec.files or spec.containers or (old and old.spec.agent))
     agent = spec.image is not None and (has_work if spec.agent is None else spec.agent)
     virt_type = spec.virt_type or ("kvm" if host.hypervisor.kvm and arch == host.topology.arch else "qemu")
-    return replace(spec, arch=arch, iommu=iommu, agent=agent, virt_type=virt_type)
+    emulator = spec.emulator or (host.settings.emulator if arch == host.topology.arch else None)
+    return replace(spec, arch=arch, iommu=iommu, agent=agent, virt_type=virt_type, emulator=emulator)
 
 
 def _steps(host: Host, vm: Vm) -> tuple[Step, ...]:
@@ -172,9 +175,11 @@ def _steps(host: Host, vm: Vm) -> tuple[Step, ...]:
     folder = {"folder": str(path), "owner": list(host.hypervisor.qemu_user)}
     inner, copies = vm_files.guest_spec(spec)
     order = {"copies": to_plain(copies), "spec": to_plain(inner)} if spec.agent else None
+    # A change of transport packs the payload again, whose guest package may be older than that transport.
+    needs = {"transport": VFIO_USER} if spec.transport == VFIO_USER else {}
     return (
         Step("vm.disk", folder | {name: getattr(spec, name) for name in _BOOT_FILES}),
-        Step("vm.payload", folder | {"cargo": to_plain(vm_files.cargo(spec)) if spec.agent else None}),
+        Step("vm.payload", folder | needs | {"cargo": to_plain(vm_files.cargo(spec)) if spec.agent else None}),
         Step("vm.define", domain | {"skeleton": skeleton(spec, vm.uuid, path, host.hypervisor.relabels)}),
         Step("vm.start", domain | {"start": spec.start}),
         Step("vm.guest", domain | {"order": order, "folder": str(path)}),

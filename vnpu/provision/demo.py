@@ -22,11 +22,13 @@ from vnpu.host import daemons
 from vnpu.model import signals
 from vnpu.model.errors import NotReady, error_for
 from vnpu.model.layout import Layout
-from vnpu.provision import images, sample_model
+from vnpu.model.transports import VFIO_USER
+from vnpu.provision import images, private_qemu, sample_model
 from vnpu.runtimes import domains
 
 _FILES = Path(__file__).with_name("demo_files")
 _SPECS = ("card.yaml", "sliced.yaml", "whole.yaml")
+_SETTINGS = "settings.yaml"
 _WORKLOADS = {
     "vm": ["guest"],
     "container": ["batch"],
@@ -40,15 +42,18 @@ class _Demo:
     def __init__(self, folder: Path, uri: str, tell: Callable[[str], None]) -> None:
         self._folder, self._uri, self._tell = folder, uri, tell
         self._started = time.monotonic()
+        self.transport = ""  # That was used.
 
-    def prepare(self, built: images.Images) -> None:
+    def prepare(self, built: images.Images, transport: str, emulator: Path | None) -> None:
         job = self._folder / "job"
         job.mkdir(parents=True)
         shutil.copyfile(_FILES / "infer.py", job / "infer.py")
         (job / "model.onnx").write_bytes(sample_model.model())
         for name, seed in _SEEDS.items():
             np.save(job / f"{name}.npy", sample_model.images(seed))
-        values = {key: json.dumps(str(value)) for key, value in built._asdict().items()}
+        values = {key: json.dumps(str(value)) for key, value in built._asdict().items()} | {"transport": transport}
+        if emulator is not None:
+            (self._folder / _SETTINGS).write_text(f"emulator: {json.dumps(str(emulator))}\n")
         for spec in _SPECS:
             text = string.Template((_FILES / spec).read_text()).substitute(values, cpu=max(os.sched_getaffinity(0)))
             (self._folder / spec).write_text(text)
@@ -57,6 +62,7 @@ class _Demo:
         """What each workload printed."""
         self._vnpu("apply", "card.yaml")
         self._vnpu("--verbose", "apply", "sliced.yaml")
+        self.transport = json.loads(self._vnpu("slice-info", "a", "--json", quiet=True))["topology"]["attachment"]
         in_guest = ("env", "VNPU_SLICE=a", "python3", "/job/infer.py", "guest")
         printed = {"guest": self._vnpu("guest-exec", "vnpu-demo-sliced", "--", *in_guest, quiet=True)}
         printed |= self._collect("batch", "web")
@@ -86,6 +92,7 @@ class _Demo:
             self._uri,
             "--state-dir",
             "state",
+            *(("--settings", _SETTINGS) if (self._folder / _SETTINGS).exists() else ()),
             *arguments,
         ]
         # A session of its own, so that Ctrl-C reaches it once, from us, and never while it cleans up.
@@ -111,10 +118,14 @@ class _Demo:
         return printed
 
 
-def run_demo(layout: Layout, uri: str, tell: Callable[[str], None]) -> list[dict[str, object]]:
+def run_demo(
+    layout: Layout, uri: str, transport: str, tell: Callable[[str], None]
+) -> tuple[str, list[dict[str, object]]]:
+    """Returns the transport that was used, and each mode's result."""
     domains.check_local(uri)
     kvm = domains.observe(uri).kvm
     built = images.ensure(layout.cache, tell)
+    emulator = private_qemu.unless_system_will_do(layout.cache, tell) if transport == VFIO_USER else None
     tell("VMs use KVM." if kvm else "There is no usable KVM, so VMs are emulated. Allow about three minutes.")
     demo = _Demo(layout.cache / "demo", uri, tell)
     with (layout.cache / "demo.lock").open("w") as lock:
@@ -125,12 +136,12 @@ def run_demo(layout: Layout, uri: str, tell: Callable[[str], None]) -> list[dict
         try:
             with signals.deferred():
                 demo.clean_up()
-                demo.prepare(built)
+                demo.prepare(built, transport, emulator)
             printed = demo.outputs()
         finally:
             with signals.deferred():
                 demo.clean_up()
-    return [
+    return demo.transport, [
         {
             "mode": mode,
             "workloads": names,

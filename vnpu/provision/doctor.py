@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from vnpu.host import machine, sandbox, sysfs, tools
+from vnpu.host import emulators, machine, sandbox, sysfs, tools
 from vnpu.ledger.store import Ledger
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.layout import Layout
@@ -39,6 +39,7 @@ def examine(layout: Layout, uri: str) -> list[Finding]:
         "ledger": lambda: _ledger(layout),
         "libvirt": lambda: _libvirt(uri),
         "kvm": _kvm,
+        "transport": _transport,
         "disk-tools": lambda: ", ".join(tools.require(tool) for tool in ("qemu-img", "mksquashfs")),
         "podman": _podman,
         "confinement": lambda: _confinement(layout),
@@ -122,6 +123,13 @@ def _kvm() -> str:
     return "VMs run at full speed"
 
 
+def _transport() -> str:
+    emulator = emulators.default_for(os.uname().machine)
+    if emulator is not None and emulators.has_vfio_user(emulator):
+        return f"{emulator} has vfio-user and ivshmem"
+    return "ivshmem; vfio-user needs QEMU 10.1.1 or later, such as `vnpu private-qemu` unpacks"
+
+
 def _podman() -> str:
     version = re.findall(r"\d+", tools.run("podman", "--version", timeout=30).stdout)
     if not machine.is_root():
@@ -138,4 +146,10 @@ def _confinement(layout: Layout) -> str:
             "SELinux is enforcing, and vnpu has no policy for it yet. If a VM or container cannot reach its "
             "slice, `ausearch -m avc -ts recent | audit2allow` shows the rules that it needs."
         )
-    return "no rule is needed: SELinux is not enforcing, and libvirt's AppArmor helper grants the socket"
+    apparmor = layout.sysfs / "module/apparmor/parameters/enabled"
+    if apparmor.exists() and apparmor.read_text().strip() == "Y":
+        return (
+            "AppArmor needs no rule for ivshmem. For vfio-user, add `/run/vnpu/*/ports/*/vfio.sock rw,` to "
+            "/etc/apparmor.d/local/abstractions/libvirt-qemu"
+        )
+    return "no rule is needed: neither SELinux nor AppArmor is on"

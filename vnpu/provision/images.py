@@ -19,7 +19,7 @@ _SUITE = "bookworm"
 _ARCHITECTURES = {"x86_64": ("amd64", "ttyS0"), "aarch64": ("arm64", "ttyAMA0")}
 _SCRIPTS = Path(__file__).with_name("guest_image")
 _CONTAINER_PACKAGES = "python3,python3-numpy"
-_GUEST_PACKAGES = "busybox,crun,iptables,kmod,mount,netavark,podman,qemu-guest-agent,tiny-initramfs"
+_GUEST_PACKAGES = "busybox,crun,iptables,kmod,mount,netavark,pciutils,podman,qemu-guest-agent,tiny-initramfs"
 _LEFT_OUT = ("/usr/share/doc/*", "/usr/share/man/*", "/usr/share/locale/*")
 _AS_ROOT = ("--unshare-user", "--uid", "0", "--gid", "0", "--dev-bind", "/", "/", "--die-with-parent")
 # These trade hardening for a quick and steady boot without KVM. They suit a test guest only.
@@ -43,38 +43,44 @@ def ensure(cache: Path, tell: Callable[[str], None]) -> Images:
     architecture, console = _ARCHITECTURES[os.uname().machine]
     recipe = [_SUITE, architecture, _CONTAINER_PACKAGES, _GUEST_PACKAGES, *_LEFT_OUT]
     recipe += [script.read_text() for script in sorted(_SCRIPTS.glob("*.sh"))]
-    folder = cache / f"images-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}"
-    if not folder.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        cache.chmod(0o755)  # QEMU's user reads the guest image where it lies.
-        with (cache / "images.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not folder.exists():
-                _build(folder, architecture, tell)
+    folder = cached(cache, "images", recipe, lambda work, _: _build(work, architecture, tell))
     cmdline = f"console={console} {KERNEL_OPTIONS}"
     return Images(folder / "guest.qcow2", folder / "kernel", folder / "initrd", cmdline, folder / "container")
 
 
-def _build(folder: Path, architecture: str, tell: Callable[[str], None]) -> None:
-    work = folder.with_name("unfinished")
-    shutil.rmtree(work, ignore_errors=True)
-    try:
-        work.mkdir()
-        tell("Building the container root (1 of 2, once only; about half a minute)")
-        bootstrap(work / "container", _CONTAINER_PACKAGES)
-        tell("Building the guest image (2 of 2, once only; about a minute)")
-        tree = work / "guest"
-        bootstrap(
-            tree,
-            f"{_CONTAINER_PACKAGES},{_GUEST_PACKAGES},linux-image-{architecture}",
-            f"--customize-hook=upload {shlex.quote(str(_SCRIPTS / 'init.sh'))} /etc/init.sh",
-            f"--customize-hook={(_SCRIPTS / 'finish.sh').read_text()}",
-        )
-        make_disk(tree, work)
-        work.chmod(0o755)
-        work.rename(folder)
-    finally:
+def cached(cache: Path, name: str, recipe: list[str], build: Callable[[Path, Path], None]) -> Path:
+    """A folder that is built once, and appears whole. `build` gets where to work, and where that will end up."""
+    folder = cache / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}"
+    if folder.exists():
+        return folder
+    cache.mkdir(parents=True, exist_ok=True)
+    cache.chmod(0o755)  # QEMU's user reads it where it lies.
+    work = cache / "unfinished"
+    with (cache / "images.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         shutil.rmtree(work, ignore_errors=True)
+        try:
+            if not folder.exists():
+                work.mkdir()
+                build(work, folder)
+                work.chmod(0o755)
+                work.rename(folder)
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+    return folder
+
+
+def _build(work: Path, architecture: str, tell: Callable[[str], None]) -> None:
+    tell("Building the container root (1 of 2, once only; about half a minute)")
+    bootstrap(work / "container", _CONTAINER_PACKAGES)
+    tell("Building the guest image (2 of 2, once only; about a minute)")
+    bootstrap(
+        work / "guest",
+        f"{_CONTAINER_PACKAGES},{_GUEST_PACKAGES},linux-image-{architecture}",
+        f"--customize-hook=upload {shlex.quote(str(_SCRIPTS / 'init.sh'))} /etc/init.sh",
+        f"--customize-hook={(_SCRIPTS / 'finish.sh').read_text()}",
+    )
+    make_disk(work / "guest", work)
 
 
 def make_disk(tree: Path, folder: Path) -> None:
@@ -92,14 +98,14 @@ def make_disk(tree: Path, folder: Path) -> None:
 
 
 def bootstrap(tree: Path, packages: str, *hooks: str) -> None:
+    unpack(tree, ["--variant=essential", f"--include={packages}", *hooks], _SUITE, mirror())
+
+
+def unpack(tree: Path, options: list[str], suite: str, sources: list[str]) -> None:
     archive = tree.with_suffix(".tar")
-    options = [
-        "--variant=essential",
-        f"--include={packages}",
-        f"--mode={'root' if machine.is_root() else 'unshare'}",
-    ]
+    options = [f"--mode={'root' if machine.is_root() else 'unshare'}", *options]
     options += [f"--dpkgopt=path-exclude={pattern}" for pattern in _LEFT_OUT]
-    built = tools.run("mmdebstrap", *options, *hooks, _SUITE, archive, *mirror(), check=False)
+    built = tools.run("mmdebstrap", *options, suite, archive, *sources, check=False)
     if built.returncode != 0:
         log = tree.parent.with_name("mmdebstrap.log")
         log.write_text(built.stdout + built.stderr)

@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from lxml import etree
+
 from vnpu.model.domain import Device
 from vnpu.model.errors import BadInput, VnpuError
-from vnpu.render import facts
+from vnpu.model.transports import VFIO_USER
+from vnpu.render import facts, qemu_devices
 from vnpu.render.editor import Editor, append
 from vnpu.render.pci_bus import PciBus, append_address
 from vnpu.render.xml import VNPU, Element
@@ -18,8 +21,8 @@ class Unit(NamedTuple):
     members: tuple[str, ...]
 
 
-def marked(marker: Element | None) -> list[Unit]:
-    found = () if marker is None else marker.findall(f"{VNPU}device")
+def marked_in(root: Element) -> list[Unit]:
+    found = root.findall(f"metadata/{VNPU}vm/{VNPU}device")
     return [Unit(one.get("kind", ""), tuple(one.get("members", "").split())) for one in found]
 
 
@@ -38,7 +41,17 @@ def elements_of(root: Element, unit: Unit) -> list[Element]:
         return [device for address, device in facts.hostdevs(root).items() if address in unit.members]
     if unit.kind == "mdev":
         return [device for uuid, device in facts.mdevs(root).items() if uuid in unit.members]
+    if unit.kind == VFIO_USER:
+        found = qemu_devices.listed(root).get(unit.members[0])
+        return found.elements if found else []
     return [device for device in root.findall("devices/shmem") if device.get("name") in unit.members]
+
+
+def description(unit: Unit, elements: list[Element]) -> str:
+    """What plugs it into a running domain: XML for libvirt, or for vfio-user JSON for QEMU."""
+    if unit.kind == VFIO_USER:
+        return elements[-1].get("value", "")
+    return etree.tostring(elements[0], encoding="unicode", with_tail=False)
 
 
 def check_hot_pluggable(root: Element, unit: Unit) -> None:
@@ -52,10 +65,14 @@ def check_hot_pluggable(root: Element, unit: Unit) -> None:
 def add(editor: Editor, unit: Unit, device: Device, live: bool) -> list[Element]:
     if elements_of(editor.root, unit):
         raise BadInput(f"The domain has a device named '{unit.members[0]}' already. Give the slice another name.")
+    if unit.kind == VFIO_USER:
+        place_of_it = PciBus(editor).place_unlisted(device.cell, live)
+        qemu_devices.add(editor, qemu_devices.vfio_user(unit.members[0], device.attachment.path, *place_of_it))
+        return elements_of(editor.root, unit)
     bus, slot = PciBus(editor).place(device.cell, live)
     parent = editor.section("devices")
     if unit.kind != "pci":
-        append_address((_mdev if unit.kind == "mdev" else _vnpu)(parent, unit.members[0], device), bus, slot)
+        append_address((_mdev if unit.kind == "mdev" else _ivshmem)(parent, unit.members[0], device), bus, slot)
         return elements_of(editor.root, unit)
     for place, address in enumerate(unit.members):
         # Drivers look for their other functions by number. A guest scans only slots that have a function 0.
@@ -64,7 +81,7 @@ def add(editor: Editor, unit: Unit, device: Device, live: bool) -> list[Element]
     return elements_of(editor.root, unit)
 
 
-def _vnpu(parent: Element, name: str, device: Device) -> Element:
+def _ivshmem(parent: Element, name: str, device: Device) -> Element:
     element = append(parent, "shmem", name=name)
     append(element, "model", type="ivshmem-doorbell")
     append(element, "server", path=device.attachment.path)

@@ -5,21 +5,24 @@ owns, and, in someone else's domain, how to undo every other change.
 """
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lxml import etree
 
 from vnpu.model.domain import Device, Fitting
+from vnpu.model.transports import VFIO_USER
 from vnpu.model.units import format_cpus
-from vnpu.render import devices, tuning, xml
+from vnpu.render import devices, qemu_devices, tuning, xml
 from vnpu.render.devices import Unit
 from vnpu.render.editor import Editor, append, detach
 from vnpu.render.pci_bus import PciBus
+from vnpu.render.qemu_devices import Properties
 from vnpu.render.xml import VNPU, Element
 
 
 class Plugging(NamedTuple):
-    """What a running domain must lose and gain, as XML that libvirt takes."""
+    """What a running domain must lose and gain, each as its `devices.description`."""
 
     unplug: dict[Unit, str]
     plug: dict[Unit, str]
@@ -35,14 +38,17 @@ def fit(text: str | None, fitting: Fitting, skeleton: str | None = None) -> str:
         text = skeleton
     assert text is not None
     editor = Editor(xml.parse(text, "domain"))
-    had = devices.marked(_marker(editor.root))
+    had = devices.marked_in(editor.root)
     units = devices.wanted(editor.root, fitting.devices, had)
     for _, element in _unwanted(editor.root, had, units):
         detach(element)
+    qemu_devices.drop_empty_ports(editor.root)
     _undo(editor)
     tuning.tune(editor, fitting, ours=bool(skeleton))
     for unit, device in _lacking(editor.root, had, units):
         devices.add(editor, unit, device, live=False)
+    if any(unit.kind == VFIO_USER for unit in units):
+        qemu_devices.share_memory(editor)
     cells = len(fitting.placement.cells) if fitting.placement else 1
     for cell in (range(cells) if cells > 1 else [None]) if fitting.spare_ports else ():
         PciBus(editor).keep_spare(fitting.spare_ports, cell)
@@ -64,15 +70,21 @@ def retune(text: str, fitting: Fitting) -> str:
     return xml.to_text(editor.root, text)
 
 
-def plugging(live_text: str, fitting: Fitting) -> Plugging:
+def plugging(live_text: str, fitting: Fitting, plugged: Sequence[Properties] | None = None) -> Plugging:
+    """The XML shows the vfio-user devices that QEMU began with. `plugged` are those that it has, if that is known."""
     editor = Editor(xml.parse(live_text, "domain"))
-    had = devices.marked(_marker(editor.root))
+    had = devices.marked_in(editor.root)
     units, changes = devices.wanted(editor.root, fitting.devices, had), Plugging({}, {})
+    for name, stated in qemu_devices.listed(editor.root, qemu_devices.VFIO_USER_DRIVER).items():
+        for element in stated.elements if plugged is not None or Unit(VFIO_USER, (name,)) not in had else ():
+            detach(element)
+    for properties in plugged or ():
+        qemu_devices.add(editor, properties)
     for unit, element in _unwanted(editor.root, had, units):
-        changes.unplug[unit] = _text(element)
+        changes.unplug[unit] = devices.description(unit, [element])
         detach(element)
     for unit, device in _lacking(editor.root, had, units):
-        changes.plug[unit] = _text(devices.add(editor, unit, device, live=True)[0])
+        changes.plug[unit] = devices.description(unit, devices.add(editor, unit, device, live=True))
     for unit in (*changes.unplug, *changes.plug):
         devices.check_hot_pluggable(editor.root, unit)
     return changes
@@ -89,7 +101,7 @@ def live_mark(text: str, live_text: str, has_its_pins: bool) -> str | None:
         mark.set("owns", owns)
     for child in marker:
         etree.SubElement(mark, etree.QName(child).localname, {str(key): str(value) for key, value in child.items()})
-    return _text(mark)
+    return etree.tostring(mark, encoding="unicode")
 
 
 def _unwanted(root: Element, had: list[Unit], units: dict[Unit, Device]) -> list[tuple[Unit, Element]]:
@@ -139,7 +151,3 @@ def _mark(editor: Editor, fitting: Fitting, units: list[Unit], digest: str | Non
         append(marker, f"{VNPU}device", kind=unit.kind, members=" ".join(unit.members))
     for entry in log:
         append(marker, f"{VNPU}undo", **entry)
-
-
-def _text(element: Element) -> str:
-    return etree.tostring(element, encoding="unicode", with_tail=False)

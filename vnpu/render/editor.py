@@ -38,7 +38,7 @@ class Editor:
     def section(self, path: str) -> Element:
         """The element at a path such as cpu/numa, which is added if need be."""
         element = self.root
-        for tag in path.split("/"):
+        for tag in [path] if path.startswith("{") else path.split("/"):
             found = element.find(tag)
             element = self.add(element, tag) if found is None else found
         return element

@@ -61,6 +61,7 @@ def of(root: Element) -> Facts:
         marked_devices=tuple(" ".join(one.get("members", "") for one in root.iter(f"{VNPU}device")).split()),
         is_marked=marker is not None,
         skeleton=None if marker is None else marker.get("skeleton"),
+        emulator_path=root.findtext("devices/emulator"),
     )
 
 

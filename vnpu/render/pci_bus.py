@@ -3,6 +3,7 @@
 import itertools
 
 from vnpu.model.errors import BadInput, DoesNotFit
+from vnpu.render import qemu_devices
 from vnpu.render.editor import Editor, append
 from vnpu.render.xml import Element, integer
 
@@ -10,6 +11,7 @@ _PORTS = ("pcie-root-port", "pcie-switch-downstream-port")
 _BUSES = 256
 _BUSES_FOR_A_NODE = 24  # An expander's share of the bus numbers: itself, and one for each root port.
 _LAST_SLOT, _FIRST_FREE_SLOT = 0x1E, 3  # i440fx keeps the lower ones for its chipset and video.
+_SLOTS_FOR_PORTS = range(0x0A, 0x1A)  # libvirt fills the bus from below, and puts USB and sound above.
 
 
 class PciBus:
@@ -44,6 +46,31 @@ class PciBus:
             )
         return self._add_port(cell), 0
 
+    def place_unlisted(self, cell: int | None, live: bool) -> tuple[str, int]:
+        """The same for a device that libvirt does not know of, with the bus by QEMU's name.
+
+        libvirt would give one of its own ports to the next device that the user adds, and the VM could not start.
+        So the port is unknown to it too. A running guest can only have a port that it has: the last, which
+        libvirt would take last.
+        """
+        used = {one.properties.get("bus") for one in qemu_devices.listed(self._root).values()}
+        ports = qemu_devices.listed(self._root, qemu_devices.PORT_DRIVER)
+        if empty := [name for name in ports if name not in used]:
+            return empty[0], 0
+        if live or not self.is_express:
+            bus, slot = self.place(cell, live)
+            alike = [port for port in self._free_ports() if self._cell_of(port) == self._cell_of(bus)]
+            return self._name_of(alike[-1] if self.is_express else bus), slot
+        bus, taken = (None if cell is None else self._expander(cell)) or 0, self._taken()
+        slots = [slot for slot in _SLOTS_FOR_PORTS if (bus, slot) not in taken]
+        if not slots:
+            raise DoesNotFit(f"The VM '{self._name}' has no slot left for another vfio-user device. Use ivshmem.")
+        number = bus << 5 | slots[0]
+        # libvirt's ports count their chassis from 1.
+        port = {"driver": qemu_devices.PORT_DRIVER, "id": f"vnpu.port{number}", "chassis": 0, "slot": number}
+        qemu_devices.add(self._editor, port | {"bus": self._name_of(bus), "addr": hex(slots[0])})
+        return str(port["id"]), 0
+
     def keep_spare(self, count: int, cell: int | None) -> None:
         for _ in range(count - sum(self._cell_of(port) == cell for port in self._free_ports())):
             self._add_port(cell)
@@ -66,7 +93,13 @@ class PciBus:
 
     def _taken(self) -> set[tuple[int, int]]:
         addresses = self._root.findall("devices/*/address[@type='pci']")
-        return {(integer(address, "bus", 0), integer(address, "slot", 0)) for address in addresses}
+        taken = {(integer(address, "bus", 0), integer(address, "slot", 0)) for address in addresses}
+        unlisted = [device.properties for device in qemu_devices.listed(self._root).values()]
+        buses = {self._name_of(index): index for index in (0, *self._controllers())} if unlisted else {}
+        return taken | {(buses[one["bus"]], int(one["addr"], 16)) for one in unlisted if one.get("bus") in buses}
+
+    def _name_of(self, bus: int) -> str:
+        return qemu_devices.bus_name(self._root, bus, self.is_express)
 
     def _free_slot(self) -> tuple[int, int]:
         taken = self._taken()

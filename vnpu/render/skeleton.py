@@ -6,8 +6,10 @@ from lxml import etree
 
 from vnpu.model import vm_files
 from vnpu.model.spec import VmSpec
+from vnpu.model.transports import VFIO_USER
 from vnpu.render.editor import Editor, append
 from vnpu.render.pci_bus import PciBus, append_address
+from vnpu.render.qemu_devices import share_memory
 from vnpu.render.xml import Element
 
 
@@ -20,6 +22,8 @@ def skeleton(spec: VmSpec, uuid: str, folder: Path, relabels: bool) -> str:
     _processor(domain, spec)
     append(domain, "clock", offset="utc")
     devices = append(domain, "devices")
+    if spec.emulator:
+        append(devices, "emulator", spec.emulator)
     virtio = _disks(devices, spec, folder, relabels)
     append(devices, "controller", type="usb", model="none")
     virtio.append(append(devices, "controller", type="virtio-serial", index=0))
@@ -33,6 +37,8 @@ def skeleton(spec: VmSpec, uuid: str, folder: Path, relabels: bool) -> str:
         append_address(device, *PciBus(Editor(domain)).place(None))
     if spec.iommu:
         append(append(devices, "iommu", model="intel"), "driver", intremap="on", caching_mode="on")
+    if spec.transport == VFIO_USER:  # Also for the devices that are plugged in later.
+        share_memory(Editor(domain))
     return etree.tostring(domain, encoding="unicode") + "\n"
 
 

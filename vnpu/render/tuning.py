@@ -180,10 +180,8 @@ def _window(editor: Editor, bars64: tuple[int, ...]) -> None:
         if stated is not None:
             editor.set(stated, "value", value)
         else:
-            found = editor.root.find(f"{QEMU}commandline")
-            arguments = editor.add(editor.root, f"{QEMU}commandline") if found is None else found
             for argument in ("-fw_cfg", value):
-                editor.add(arguments, f"{QEMU}arg", value=argument)
+                editor.add(editor.section(f"{QEMU}commandline"), f"{QEMU}arg", value=argument)
     if now.arch != "aarch64":
         # The firmware puts the window above the memory, aligned to its own size.
         window = max(window, now.window or 0)

@@ -88,7 +88,10 @@ def observe(uri: str) -> Hypervisor:
     has_dac = capabilities.find("host/secmodel[model='dac']") is not None
     label = capabilities.findtext("host/secmodel[model='dac']/baselabel")
     user, group = map(int, label.split(":")) if label and machine.is_root() else (os.geteuid(), os.getegid())
-    return Hypervisor(uri, kvm and (is_remote(uri) or machine.has_kvm()), (user, group), has_dac, read_all(uri))
+    models = [model.text for model in capabilities.findall("host/secmodel/model")]
+    confinement = next((model for model in models if model in ("apparmor", "selinux")), None)
+    kvm = kvm and (is_remote(uri) or machine.has_kvm())
+    return Hypervisor(uri, kvm, (user, group), has_dac, read_all(uri), confinement=confinement)
 
 
 def topology_of(uri: str) -> Topology:

@@ -2,17 +2,13 @@
 
 from typing import Any
 
-import tenacity
-
 from vnpu.model.codec import from_plain
 from vnpu.model.domain import Facts, Fitting
 from vnpu.model.errors import VnpuError
 from vnpu.model.plan import Args
-from vnpu.render import devices, edit, facts, xml
-from vnpu.render.devices import Unit
-from vnpu.runtimes import domains
+from vnpu.render import edit, facts, xml
+from vnpu.runtimes import domains, plugging
 
-UNPLUG_TIMEOUT = 60
 _NO_QUOTA = -1
 
 
@@ -30,17 +26,19 @@ def fit(args: Args) -> None:
         after = edit.fit(before, fitting, skeleton)
         if domain.hasManagedSaveImage() and facts.read(before).marked_devices != facts.read(after).marked_devices:
             raise VnpuError(f"The VM '{domain.name()}' is saved with the devices that it has. Start it first.")
-        changes = edit.plugging(domain.XMLDesc(), fitting) if domain.isActive() else edit.Plugging({}, {})
+        changes = edit.Plugging({}, {})
+        if domain.isActive():
+            changes = edit.plugging(domain.XMLDesc(), fitting, plugging.vfio_user_devices(domain))
         for unit, device in changes.unplug.items():
-            _unplug(domain, unit, device)
+            plugging.unplug(domain, unit, device)
         if after != before:
             domains.define(uri, after, validate=False)
         if domain.isActive():
             has_its_pins = _retune(domain, facts.read(before), facts.read(after), fitting)
             # Marked before the device is there, so that a crash in between leaves none that is not known.
             _mark(domain, edit.live_mark(after, domain.XMLDesc(), has_its_pins))
-            for device in changes.plug.values():
-                domain.attachDeviceFlags(device, domains.bindings().VIR_DOMAIN_AFFECT_LIVE)
+            for unit, device in changes.plug.items():
+                plugging.plug(domain, unit, device)
 
 
 def unfit(args: Args, _: None) -> None:
@@ -74,37 +72,6 @@ def _mark(domain: Any, mark: str | None) -> None:
     libvirt = domains.bindings()
     kind, flags = libvirt.VIR_DOMAIN_METADATA_ELEMENT, libvirt.VIR_DOMAIN_AFFECT_LIVE
     domain.setMetadata(kind, mark, "vnpu", xml.VNPU.strip("{}"), flags)
-
-
-def _unplug(domain: Any, unit: Unit, device: str) -> None:
-    """libvirt only asks the guest, and returns whether or not it has let go."""
-    libvirt = domains.bindings()
-    refusals = []
-
-    def is_gone() -> bool:
-        return not domain.isActive() or not devices.elements_of(xml.parse(domain.XMLDesc(), "domain"), unit)
-
-    def ask() -> bool:
-        try:
-            if not is_gone():
-                domain.detachDeviceFlags(device, libvirt.VIR_DOMAIN_AFFECT_LIVE)
-        except libvirt.libvirtError as error:
-            refusals.append(f" ({error})")  # A guest is busy for some seconds after a plug or an earlier request.
-        return is_gone()
-
-    patience = tenacity.Retrying(
-        retry=tenacity.retry_if_result(lambda gone: not gone),
-        stop=tenacity.stop_after_delay(UNPLUG_TIMEOUT),
-        wait=tenacity.wait_fixed(1),
-    )
-    try:
-        patience(ask)
-    except tenacity.RetryError:
-        raise VnpuError(
-            f"The guest of '{domain.name()}' has not let go of {unit.members[0]} in {UNPLUG_TIMEOUT} s"
-            f"{''.join(refusals[-1:])}, so it keeps the slice. Stop what uses it there, or shut the VM down, and "
-            "try again."
-        ) from None
 
 
 def _retune(domain: Any, before: Facts, after: Facts, fitting: Fitting) -> bool:

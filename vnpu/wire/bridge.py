@@ -1,17 +1,21 @@
-"""Joins a socket's queue to one in the PCI device. The port and the agent each do one half."""
+"""Joins a socket's queue to one of the PCI device's, by copying."""
 
 from __future__ import annotations
 
 from vnpu.model.errors import ProtocolError
 from vnpu.wire.channel import Channel
-from vnpu.wire.ring import Queue, relay
+from vnpu.wire.ring import Closed, Queue, relay
 
 
 class Bridge:
     def __init__(self, channel: Channel, device_queue: Queue) -> None:
         self.channel = channel
         self.device_queue = device_queue
-        self.broken = False
+        self.broken: Closed | None = None
+
+    def hear(self) -> None:
+        if not self.channel.listen():
+            self.broken = Closed.ENDED
 
     def pump(self) -> bool:
         """Move what can be moved both ways. True if anything was; garbage sets `broken`."""
@@ -19,7 +23,7 @@ class Bridge:
             moved = relay(self.channel.queue, self.device_queue)
             moved += relay(self.device_queue, self.channel.queue)
         except ProtocolError:
-            self.broken = True
+            self.broken = Closed.BAD_COUNT
             return False
         self.channel.notify()
         return moved > 0

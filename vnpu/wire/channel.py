@@ -73,9 +73,12 @@ class Channel:
 
     def notify(self) -> None:
         if self.queue.take_news():
-            # A full socket already holds a doorbell, and a closed one is found by `listen`.
-            with contextlib.suppress(OSError):
-                self.socket.send(b"\0", _AT_ONCE)
+            self.ring()
+
+    def ring(self) -> None:
+        # A full socket already holds a doorbell, and a closed one is found by `listen`.
+        with contextlib.suppress(OSError):
+            self.socket.send(b"\0", _AT_ONCE)
 
     def listen(self) -> bool:
         """Clear the doorbell without waiting. False if the peer has hung up."""

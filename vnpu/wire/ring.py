@@ -1,4 +1,4 @@
-"""A queue: two byte streams in shared memory, one each way. docs/protocol.md has the layout.
+"""A queue: two byte streams in shared memory, one each way. qemu-devices/SPECIFICATION.md has the layout.
 
 The peer can write anything anywhere in it. So each side keeps its own positions in private
 memory, reads the peer's once, and checks that copy before using it.
@@ -6,16 +6,20 @@ memory, reads the peer's once, and checks that copy before using it.
 
 from __future__ import annotations
 
+import bisect
 import enum
+import itertools
+from collections.abc import Sequence
 
 from vnpu.model.errors import ProtocolError
+from vnpu.wire.ordering import fence
 
 HEADER_SIZE = 4096
 RING_SIZE = 1 << 20
 QUEUE_SIZE = HEADER_SIZE + 2 * RING_SIZE
 
 # Indexes of 64-bit words in the header, a cache line apart.
-_RING_STRIDE, _PRODUCED, _CONSUMED, _CLOSED = 16, 0, 8, 32
+_RING_STRIDE, _PRODUCED, _CONSUMED, _CLOSED, _SIGNALS = 16, 0, 8, 32, 40
 
 
 class Side(enum.IntEnum):
@@ -23,6 +27,12 @@ class Side(enum.IntEnum):
 
     CLIENT = 0
     CARD = 1
+
+
+class Closed(enum.IntEnum):
+    ENDED = 1
+    BAD_COUNT = 2
+    DMA_FAULT = 3
 
 
 class Queue:
@@ -44,8 +54,7 @@ class Queue:
         self._outgoing[start : start + first] = data[:first]
         if count > first:
             self._outgoing[: count - first] = data[first:count]
-        self._produced += count
-        self._words[self._out_base + _PRODUCED] = self._produced
+        self._publish(count)
         return count
 
     def peek(self) -> memoryview:
@@ -65,13 +74,14 @@ class Queue:
 
     def consume(self, count: int) -> None:
         self._consumed += count
+        fence()
         self._words[self._in_base + _CONSUMED] = self._consumed
 
     def take_news(self) -> bool:
         """Whether the peer must be woken for what happened since the last time that it was.
 
         A writer waits only on a full ring, so reading is announced once per half ring. That needs
-        no "I am waiting" flag, which could not be made safe without a memory fence.
+        no "I am waiting" flag, for which even x86 would need a fence.
         """
         unannounced = self._consumed - self._announced_consumed
         if self._produced == self._announced_produced and unannounced < self._size // 2:
@@ -80,27 +90,76 @@ class Queue:
         return True
 
     @property
-    def closed(self) -> bool:
-        """On the PCI device, this stands in for the hang-up of a socket."""
-        return self._words[_CLOSED] != 0
+    def closed(self) -> int:
+        """0, or why. On the PCI device, this stands in for the hang-up of a socket."""
+        reason = self._words[_CLOSED]
+        fence()
+        return reason
 
-    def mark_closed(self) -> None:
-        self._words[_CLOSED] = 1
+    def mark_closed(self, reason: Closed) -> None:
+        fence()
+        self._words[_CLOSED] = reason
+
+    @property
+    def signals(self) -> int:
+        """Grows when there is news in the guest memory that stands in for this queue."""
+        return self._words[_SIGNALS]
+
+    def signal(self) -> None:
+        fence()
+        self._words[_SIGNALS] = (self._words[_SIGNALS] + 1) % (1 << 64)
+
+    def _publish(self, count: int) -> None:
+        self._produced += count
+        fence()
+        self._words[self._out_base + _PRODUCED] = self._produced
 
     def _checked(self, in_ring: int) -> int:
+        """Every count of the peer's comes through here, between its load and its use."""
+        fence()
         if not 0 <= in_ring <= self._size:
             raise ProtocolError("The peer's ring position is out of range.")
         return in_ring
 
 
+class ScatteredQueue(Queue):
+    """The card's end of a queue in a guest's memory, which lies in pieces of whole pages."""
+
+    def __init__(self, pieces: Sequence[memoryview]) -> None:
+        super().__init__(pieces[0][:HEADER_SIZE], Side.CARD)
+        self._pieces = pieces
+        self._starts = [0, *itertools.accumulate(map(len, pieces))]
+        self._size = (self._starts[-1] - HEADER_SIZE) // 2
+
+    def write(self, data: memoryview) -> int:
+        """Appends only as much as lies together."""
+        room = self._size - self._checked(self._produced - self._words[self._out_base + _CONSUMED])
+        place = self._stretch(Side.CARD, self._produced, min(room, len(data)))
+        place[:] = data[: len(place)]
+        self._publish(len(place))
+        return len(place)
+
+    def peek(self) -> memoryview:
+        return self._stretch(Side.CLIENT, self._consumed, self.unread())
+
+    def copy(self, offset: int, count: int) -> bytearray:
+        data = bytearray()
+        while len(data) < count:
+            data += self._stretch(Side.CLIENT, self._consumed + offset + len(data), count - len(data))
+        return data
+
+    def _stretch(self, ring: Side, position: int, most: int) -> memoryview:
+        within = position % self._size
+        at = HEADER_SIZE + ring * self._size + within
+        piece = bisect.bisect_right(self._starts, at) - 1
+        start = at - self._starts[piece]
+        return self._pieces[piece][start : start + min(most, self._size - within)]
+
+
 def relay(source: Queue, sink: Queue) -> int:
-    """Move up to one ring's worth of bytes without looking at them; return how many."""
+    """Move about a ring's worth of bytes at most, without looking at them; return how many."""
     moved = 0
-    for _ in range(2):  # Unread bytes wrap round the end at most once.
-        data = source.peek()
-        count = sink.write(data) if data else 0
-        if not count:
-            break
+    while moved < RING_SIZE and (data := source.peek()) and (count := sink.write(data)):
         source.consume(count)
         moved += count
     return moved

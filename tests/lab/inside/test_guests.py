@@ -9,7 +9,7 @@ import pytest
 from lab import EDU, EDU_1, GUEST, NVME, driver_of, probed, report, shell, spec, vnpu
 
 from vnpu.render import facts, xml
-from vnpu.runtimes import editing
+from vnpu.runtimes import plugging
 
 pytestmark = pytest.mark.usefixtures("as_it_was")
 HUGE_PAGES = Path("/sys/devices/system/node/node1/hugepages/hugepages-2048kB")
@@ -71,7 +71,7 @@ def test_a_vf_reaches_a_guest_and_stays_claimed_until_it_lets_go():
         vnpu("slice-create", "second", "--card", NVME, "--share", 25)
         vnpu("attach-slice", "vf", "second")
         assert shell("virsh dumpxml vf").count("<hostdev ") == 2
-        refused = vnpu("detach-slice", "vf", "second", status=1, prepare=lambda: setattr(editing, "UNPLUG_TIMEOUT", 1))
+        refused = vnpu("detach-slice", "vf", "second", status=1, prepare=lambda: setattr(plugging, "UNPLUG_TIMEOUT", 1))
         assert "has not let go of 0000:81:00.2" in refused.stderr  # The probe answers no such request.
         assert report("slice-info", "second")["owner"] == "vm/vf"
         shell("virsh destroy vf; virsh undefine vf")

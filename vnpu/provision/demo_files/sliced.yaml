@@ -7,6 +7,7 @@ vms:
     kernel: $kernel
     initrd: $initrd
     cmdline: $cmdline
+    transport: $transport
     files: ["./job:/job"]
     slices:
       - {name: a, card: npu0, share: 25, memory: 256MiB}   # vm

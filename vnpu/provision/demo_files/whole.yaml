@@ -7,6 +7,7 @@ vms:
     kernel: $kernel
     initrd: $initrd
     cmdline: $cmdline
+    transport: $transport
     slices:
       - {name: whole, card: npu0, via: passthrough}
     containers:

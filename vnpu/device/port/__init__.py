@@ -1,0 +1,89 @@
+"""A port: the PCI device of one slice in one VM.
+
+QEMU never reconnects, so this is a process of its own that outlives the card's others. It alone
+maps the window and the guest's RAM, and reaches workers as an ordinary client.
+"""
+
+import contextlib
+import os
+import select
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from vnpu.device.port.errands import Errands
+from vnpu.device.port.guest_session import Backing
+from vnpu.device.port.ivshmem import IvshmemLink
+from vnpu.device.port.tenancy import Tenancy
+from vnpu.device.port.vfio_user import VfioUserLink
+from vnpu.host import daemons
+from vnpu.host.loop import Loop
+from vnpu.model import transports
+from vnpu.wire import sockets
+from vnpu.wire.window import Identity
+
+
+class Port:
+    def __init__(
+        self, listener: socket.socket, identity: Identity, tenancy: Tenancy, transport: str, pci_id: str
+    ) -> None:
+        self._listener, self._identity = listener, identity
+        self._transport, self._pci_id = transport, transports.parse_pci_id(pci_id)
+        self._connected: tuple[socket.socket, IvshmemLink | VfioUserLink] | None = None
+        self._unfinished = False
+        self._loop = Loop()
+        self._backing = Backing(tenancy, self._loop, Errands(self._loop))
+        self._loop.watch(listener, self._accept)
+
+    def step(self) -> None:
+        self._loop.step(0 if self._unfinished else None)
+        self._unfinished = False
+        if self._connected is not None:
+            link = self._connected[1]
+            self._unfinished = link.function.pump()
+            if link.function.take_interrupt():
+                link.interrupt()
+
+    def disconnect(self) -> None:
+        if self._connected is not None:
+            (qemu, link), self._connected = self._connected, None
+            link.close()
+            self._loop.forget(qemu)
+            qemu.close()
+
+    def _accept(self) -> None:
+        try:
+            qemu, _ = self._listener.accept()
+        except OSError:
+            return
+        qemu.setblocking(False)
+        if self._connected is not None and not _has_hung_up(self._connected[0]):
+            qemu.close()  # A slice has one guest; a second QEMU must not take it from the first.
+            return
+        self.disconnect()
+        link: IvshmemLink | VfioUserLink
+        if self._transport == transports.VFIO_USER:
+            link = VfioUserLink(qemu, self._identity, self._backing, self._pci_id)
+        else:
+            link = IvshmemLink(qemu, self._identity, self._backing)
+        self._connected = qemu, link
+        self._loop.watch(qemu, lambda: None if link.hear() else self.disconnect())
+
+
+def _has_hung_up(qemu: socket.socket) -> bool:
+    hang_up = select.poll()
+    hang_up.register(qemu, select.POLLRDHUP)
+    return bool(hang_up.poll(0))
+
+
+def main(folder: str, owner: str, card_folder: str, slices: str, memory: str, transport: str, pci_id: str) -> None:
+    def prepare(cleanup: contextlib.ExitStack) -> Callable[[], None]:
+        name, path = Path(folder).name, Path(folder, transports.SOCKETS[transport])
+        listener = sockets.listen(path, 0o600)
+        os.chown(path, int(owner), -1)
+        tenancy = Tenancy(name, Path(card_folder), Path(slices))
+        port = Port(listener, Identity(name, int(memory)), tenancy, transport, pci_id)
+        cleanup.callback(port.disconnect)
+        return port.step
+
+    daemons.run(Path(folder), prepare)

@@ -1,0 +1,28 @@
+"""Asking a QEMU what it can do. libvirt does not know of vfio-user."""
+
+import contextlib
+import functools
+import os
+import re
+
+from vnpu.host import tools
+from vnpu.model.errors import VnpuError
+
+FIRST_WITH_VFIO_USER = (10, 1, 1)
+_RED_HAT = "/usr/libexec/qemu-kvm"
+_TIMEOUT = 30
+
+
+def default_for(arch: str) -> str | None:
+    """The one that libvirt takes for a domain that names none."""
+    found = tools.find(f"qemu-system-{arch}")
+    return str(found) if found else _RED_HAT if arch == os.uname().machine and os.path.exists(_RED_HAT) else None
+
+
+@functools.cache
+def has_vfio_user(emulator: str) -> bool:
+    with contextlib.suppress(VnpuError, OSError):
+        version = re.search(r"version (\d+)\.(\d+)\.(\d+)", tools.run(emulator, "-version", timeout=_TIMEOUT).stdout)
+        if version and tuple(map(int, version.groups())) >= FIRST_WITH_VFIO_USER:
+            return '"vfio-user-pci"' in tools.run(emulator, "-device", "help", timeout=_TIMEOUT).stdout
+    return False
