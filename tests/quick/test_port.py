@@ -155,7 +155,30 @@ def test_each_qemu_gets_a_clean_window_and_a_second_is_turned_away(card, plug):
 
 def test_an_agent_refuses_a_device_that_is_too_new(plug):
     with plug() as guest, pytest.raises(NotReady, match="guest package"):
-        Link(guest, guest.link.window.identity._replace(oldest_version=2, newest_version=3))
+        Link(guest, guest.link.window.identity._replace(oldest_version=3, newest_version=4))
+
+
+def test_a_driver_of_version_1_is_still_served(plug):
+    """It knows only these offsets, and writes no version."""
+    with plug() as guest:
+        guest.link.reset()
+        words = guest.window[: 2 * PAGE_SIZE].cast("Q")
+        words[128 // 8] = 77
+        guest.ring_doorbell()
+        eventually(lambda: words[192 // 8] == 77)
+        body = b'{"op":"open","queue":1,"slice":null,"parts":[]}'
+        request = b"vNPU" + struct.pack("<I", len(body)) + body
+        guest.window[2 * PAGE_SIZE :][: len(request)], words[PAGE_SIZE // 8] = request, len(request)
+        guest.ring_doorbell()
+        eventually(lambda: words[(PAGE_SIZE + 128) // 8])
+        assert guest.window[2 * PAGE_SIZE + MIB :][:20] == b'vNPU\x0c\0\0\0{"parts":[]}'
+        assert struct.unpack_from("<I", guest.window, 8) == (1,)
+
+
+def test_an_agent_speaks_version_1_to_an_older_host(plug):
+    with plug() as guest:
+        link = Link(guest, guest.link.window.identity._replace(newest_version=1, features=1))
+        assert (link.call("status")["slices"], link.window.granted().version, link.has_dma) == ({}, 1, False)
 
 
 places = st.sampled_from([0, 128, *(PAGE_SIZE + q * QUEUE_SIZE + at for q in (0, 1) for at in (0, 192, HEADER_SIZE))])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from vnpu.bench import latency, sharing, speed
+from vnpu.bench import guests, latency, sharing, speed
 from vnpu.bench.figures import Figure
 from vnpu.bench.rig import Setting
 
@@ -16,6 +16,7 @@ MEASURES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "wake": latency.wake,
     "memory": speed.memory,
     "container": speed.from_container,
-    "guest": speed.from_guest,
+    "guest": guests.from_guest,
+    "transports": guests.transports,
 }
-NEEDING_IMAGES = ("container", "guest")
+NEEDING_IMAGES = ("container", "guest", "transports")

@@ -1,6 +1,7 @@
 """A card in a state folder of its own, and loads that wait for orders."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -14,7 +15,7 @@ from typing import IO, Any, NamedTuple
 import onnx
 
 from vnpu.device import small_models
-from vnpu.host import daemons
+from vnpu.host import daemons, tools
 from vnpu.host.machine import find_layout
 from vnpu.model import signals
 from vnpu.model.errors import VnpuError, error_for
@@ -71,6 +72,7 @@ class Rig:
         self.job.mkdir()
         shutil.copy(Path(__file__).with_name("load.py"), self.job)
         (self.job / "empty.onnx").write_bytes(small_models.unary("Neg", "float32", 1))
+        (self.job / "large.onnx").write_bytes(small_models.unary("Neg", "float32", 4 * MIB))
         for name in ("resnet50", "shufflenet", "vgg19"):
             shutil.copy(_MODELS / f"light_{name}.onnx", self.job / f"{name}.onnx")
 
@@ -107,6 +109,16 @@ class Rig:
         load = Load(process.stdin, process.stdout, process.pid)
         load.rate(0.01)
         return load
+
+
+def own_command(*arguments: str) -> str:
+    return tools.run(*daemons.python_command("vnpu.cli.main"), *arguments).stdout
+
+
+@functools.cache
+def guest_images() -> dict[str, str]:
+    built: dict[str, str] = json.loads(own_command("guest-image", "--json"))
+    return built
 
 
 def slice_of(name: str, share: float, mebibytes: int = 400, **more: object) -> dict[str, object]:

@@ -1,7 +1,6 @@
 """What a whole card costs its one tenant, beside ONNX Runtime on the same core."""
 
 import functools
-import json
 import os
 import re
 import sys
@@ -10,17 +9,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from vnpu.bench.figures import Figure, interleaved, median_of
-from vnpu.bench.rig import Load, Rig, Setting, rig_with, slice_of
-from vnpu.device.gate import cpu_seconds
-from vnpu.host import daemons, tools
+from vnpu.bench.rig import Load, Rig, Setting, guest_images, rig_with, slice_of
 
 _ROUND = 0.5
-_WHOLE = slice_of("a", 100, 1024)
-_IN_JOB = "python3 /job/load.py /job/resnet50.onnx"
+WHOLE_CARD = slice_of("a", 100, 1024)
+IN_JOB = "python3 /job/load.py /job/resnet50.onnx"
 _ECHO = "import os, sys\nping, pong = map(int, sys.argv[1:])\nwhile os.eventfd_read(ping): os.eventfd_write(pong, 1)"
 
 
-def _over_direct(rig: Rig, model: str, where: str, contender: Callable[[], float], seconds: float = _ROUND) -> Figure:
+def over_direct(rig: Rig, model: str, where: str, contender: Callable[[], float], seconds: float = _ROUND) -> Figure:
     baseline = functools.partial(rig.direct(model).rate, seconds)
     ratios = interleaved(contender, baseline, rig.setting.rounds(41))
     return median_of(f"{model} on a 100% slice, from {where}", "of direct", ratios)
@@ -28,58 +25,27 @@ def _over_direct(rig: Rig, model: str, where: str, contender: Callable[[], float
 
 def from_host(setting: Setting) -> Iterator[Figure]:
     for model in ("resnet50", "shufflenet"):
-        with rig_with(setting, slices=[_WHOLE]) as rig:
-            yield _over_direct(rig, model, "a host process", functools.partial(rig.on_slice("a", model).rate, _ROUND))
-
-
-def _images() -> dict[str, str]:
-    built: dict[str, str] = json.loads(
-        tools.run(*daemons.python_command("vnpu.cli.main"), "guest-image", "--json", timeout=None).stdout
-    )
-    return built
+        with rig_with(setting, slices=[WHOLE_CARD]) as rig:
+            yield over_direct(rig, model, "a host process", functools.partial(rig.on_slice("a", model).rate, _ROUND))
 
 
 def from_container(setting: Setting) -> Iterator[Figure]:
-    script = f"until [ -p /job/answers ]; do sleep 0.1; done; {_IN_JOB} < /job/orders > /job/answers"
-    container = {"name": "bench", "image": _images()["container_root"], "volumes": ["./job:/job"], "slice": _WHOLE}
+    script = f"until [ -p /job/answers ]; do sleep 0.1; done; {IN_JOB} < /job/orders > /job/answers"
+    container = {
+        "name": "bench",
+        "image": guest_images()["container_root"],
+        "volumes": ["./job:/job"],
+        "slice": WHOLE_CARD,
+    }
     with rig_with(setting, containers=[container | {"command": ["sh", "-c", script]}]) as rig:
         for name in ("orders", "answers"):
             os.mkfifo(rig.job / name)
         with (rig.job / "orders").open("w") as orders, (rig.job / "answers").open() as answers:
-            yield _over_direct(rig, "resnet50", "a container", functools.partial(Load(orders, answers).rate, _ROUND))
-
-
-def from_guest(setting: Setting) -> Iterator[Figure]:
-    for wakeup in ("interrupt", "polling"):
-        vm = {key: value for key, value in _images().items() if key in ("image", "kernel", "initrd", "cmdline")}
-        more = {"name": "vnpu-bench", "iommu": wakeup == "interrupt", "files": ["./job:/job"], "slices": [_WHOLE]}
-        with rig_with(setting, vms=[vm | more]) as rig:
-            yield from _in_guest(rig, f"a guest ({wakeup})")
-
-
-def _in_guest(rig: Rig, where: str) -> Iterator[Figure]:
-    def shell(script: str) -> str:
-        return rig.vnpu("guest-exec", "vnpu-bench", "--", "sh", "-c", script)
-
-    def rate() -> float:
-        answer = shell("""echo '{"seconds": 2}' > /tmp/orders; head -n 1 /tmp/answers""")
-        return float(json.loads(answer)["rate"])
-
-    shell(f"cd /tmp; mkfifo orders answers; vnpu exec a -- {_IN_JOB} 0<> orders 1<> answers 2> errors &")
-    rate()
-    yield _over_direct(rig, "resnet50", where, rate, seconds=1)
-    status, port = rig.status(), daemons.pid_of(rig.layout.port_folder("a"))
-    assert port is not None
-    pids = [status["supervisor_pid"], status["scheduler_pid"], status["slices"]["a"]["worker_pid"], port]
-    before = sum(map(cpu_seconds, pids))
-    time.sleep(10)
-    yield median_of(
-        f"an idle card, with a session open in {where}", "% of a core", [(sum(map(cpu_seconds, pids)) - before) * 10]
-    )
+            yield over_direct(rig, "resnet50", "a container", functools.partial(Load(orders, answers).rate, _ROUND))
 
 
 def empty_call(setting: Setting) -> Iterator[Figure]:
-    with rig_with(setting, slices=[_WHOLE]) as rig:
+    with rig_with(setting, slices=[WHOLE_CARD]) as rig:
         on_slice, direct = rig.on_slice("a", "empty"), rig.direct("empty")
         ping, pong = os.eventfd(0), os.eventfd(0)
         for descriptor in (ping, pong):
@@ -113,7 +79,7 @@ def _round_trip(ping: int, pong: int, count: int = 1000) -> float:
 
 def memory(setting: Setting) -> Iterator[Figure]:
     for model in ("empty", "resnet50"):
-        with rig_with(setting, slices=[_WHOLE]) as rig:
+        with rig_with(setting, slices=[WHOLE_CARD]) as rig:
             loads = rig.on_slice("a", model), rig.direct(model)
             for load in loads:
                 load.rate(_ROUND)

@@ -21,7 +21,7 @@ def run(target: Target, measures: tuple[str, ...], cpu: int | None, model: str, 
     """Measure speed, shares and preemption on a temporary card, each in turns with its baseline.
 
     The measures are speed, call, shares, crowd, neighbours, priority, wake and memory, which all run if none is
-    named and take about 30 minutes; and container and guest.
+    named and take about 30 minutes; and container, guest and transports.
 
     \b
     vnpu bench speed shares

@@ -1,0 +1,86 @@
+"""An emulated ARM guest, on both transports."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support import initramfs, workloads
+from tests.support.machine import card_spec
+from vnpu.host.machine import find_layout
+from vnpu.provision import images, private_qemu
+
+VM = f"vnpu-test-arm-{os.getpid()}"
+PACKAGES = "python3,python3-numpy,busybox-static,qemu-guest-agent,linux-image-arm64"
+MODULES = ("virtio*", "loop.ko", "squashfs.ko")
+# The packages are only unpacked, since their scripts cannot run here. This does what those would have done.
+INIT = """#!/bin/busybox sh
+/bin/busybox mount -t proc proc /proc
+/bin/busybox --install -s
+export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+mount -t sysfs sysfs /sys
+mount -t devtmpfs devtmpfs /dev
+cd /usr/lib/aarch64-linux-gnu && ln -s blas/* lapack/* . && cd /
+echo 'root:x:0:0::/root:/bin/sh' > /etc/passwd
+depmod
+modprobe -a virtio_pci virtio_blk virtio_console virtio-rng loop squashfs
+until port=$(grep -l org.qemu.guest_agent.0 /sys/class/virtio-ports/*/name); do sleep 1; done
+qemu-ga --statedir /run --path "/dev/$(basename "$(dirname "$port")")"
+"""
+
+
+def build(work, _):
+    tree = work / "tree"
+    options = ["--variant=extract", "--architectures=arm64", "--skip=check/qemu", f"--include={PACKAGES}"]
+    images.unpack(tree, options, "bookworm", images.mirror())
+    next(tree.glob("boot/vmlinuz-*")).rename(work / "kernel")
+    for module in tree.rglob("*.ko"):
+        if not any(map(module.match, MODULES)):
+            module.unlink()
+    for unused in (*tree.glob("usr/lib/linux-image-*"), tree / "usr/share/doc"):
+        shutil.rmtree(unused, ignore_errors=True)
+    for folder in ("proc", "sys", "dev", "run", "tmp", "root"):
+        (tree / folder).mkdir(exist_ok=True)
+    (tree / "init").write_text(INIT)
+    (tree / "init").chmod(0o755)
+    initramfs.pack(tree, work / "initrd")
+    shutil.rmtree(tree)
+    subprocess.run(["qemu-img", "create", "-q", "-f", "qcow2", work / "empty.qcow2", "1M"], check=True)
+
+
+@pytest.mark.timeout(1800)
+def test_a_model_runs_in_an_arm_guest(host):
+    cache = find_layout().cache
+    built = images.cached(cache, "arm-guest", [PACKAGES, INIT, *MODULES], build)
+    workloads.write_job(host.folder / "job")
+    own, lent = ({"name": name, "card": "npu0", "share": 50, "memory": "256MiB"} for name in ("own", "lent"))
+    guest = {
+        "name": VM,
+        "arch": "aarch64",
+        "memory": "1536MiB",
+        "start": False,
+        "files": ["./job:/job"],
+        "slices": [own],
+    }
+    guest |= {
+        key: str(built / name) for key, name in {"image": "empty.qcow2", "kernel": "kernel", "initrd": "initrd"}.items()
+    }
+    guest |= {
+        "cmdline": "console=ttyAMA0 quiet cryptomgr.notests",
+        "emulator": str(private_qemu.ensure(cache, print, "aarch64")),
+    }
+    host.run("apply", host.spec({"cards": [card_spec()], "slices": [lent], "vms": [guest]}))
+    host.run("attach-slice", VM, "lent", "--transport", "ivshmem")
+    host.run("start", VM)
+
+    def inside(*command):
+        return host.run("guest-exec", VM, "--", *command).stdout
+
+    assert inside("uname", "-m") == "aarch64\n"
+    cards = json.loads(inside("vnpu", "card-list", "--json"))
+    assert {card["name"]: card["transport"] for card in cards} == {"own": "vfio-user", "lent": "ivshmem"}
+    for name in ("own", "lent"):
+        workloads.classified(inside("env", f"VNPU_SLICE={name}", "python3", "/job/classify.py"))
+        assert inside("env", f"VNPU_SLICE={name}", "python3", "/job/strain.py", "5") == workloads.STRAIN_OUTPUT
