@@ -3,13 +3,15 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tests.support import models
-from tests.support.machine import alive, eventually, is_stopped, kill
+from tests.support import models, workloads
+from tests.support.machine import alive, card_spec, eventually, is_stopped, kill
 from tests.support.models import NEGATE, assert_works
 from vnpu.runtime import NotFound, NotReady, connection
 
@@ -87,3 +89,17 @@ def test_after_a_reboot_everything_is_rebuilt_from_the_ledger(card):
         assert [done.stderr for done in pool.map(card.run, ["card-list"] * 4)] == [""] * 4
     assert_works(card.session("b", NEGATE))
     assert [file.exists() for file in cdi_files] == [True, True]
+
+
+@pytest.mark.parametrize("level", [1, 2, 3])
+def test_an_endless_call_ends_with_its_client(host, level):
+    card = card_spec()
+    card["emulated"]["engine"] = {"name": "cpu", "preemption_level": level}
+    host.run("apply", host.spec({"cards": [card], "slices": [{"name": "a", "card": "npu0", "share": 50}]}))
+    job, other = workloads.write_job(host.folder / "job"), host.session("a", NEGATE)
+    before, program = host.usage("a"), workloads.PROGRAMS["spin.py"].replace("/job", str(job))
+    with subprocess.Popen([*host.command, "exec", "a", "--", sys.executable, "-c", program]) as client:
+        eventually(lambda: host.usage("a")["busy_seconds"] > before["busy_seconds"] + 0.2)
+        client.kill()
+    assert_works(other)
+    assert host.usage("a")["worker_pid"] == before["worker_pid"]

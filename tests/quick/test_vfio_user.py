@@ -266,7 +266,7 @@ def test_a_reset_wipes_the_tenants_state(shared_host, qemu, reset):
     reset(qemu)
     assert bytes(qemu.window[128:]).count(0) == len(qemu.window) - 128
     assert qemu.read(CONFIG, 4, 2) == bytes(2)
-    assert shared_host.usage("held")["sessions"] == 0
+    eventually(lambda: shared_host.usage("held")["worker_pid"] is None)
     qemu.link.reset()
     qemu.link.call("set_leases", leases=[{"name": "x", "share": 10, "memory": 1 << 20}])
     reset(qemu)

@@ -8,7 +8,7 @@ import numpy as np
 
 from vnpu.device import engine
 from vnpu.device.backend import Backend
-from vnpu.device.turnstile import Turnstile
+from vnpu.device.turnstile import Caller, Turnstile
 from vnpu.model.errors import BadInput, DoesNotFit, NotFound, ProtocolError, VnpuError
 from vnpu.model.units import format_size
 from vnpu.wire import documents, tensors, values
@@ -37,6 +37,7 @@ class _Call(NamedTuple):
 class Client:
     def __init__(self, channel: Channel, backend: Backend, turnstile: Turnstile) -> None:
         self.channel, self._backend, self._turnstile = channel, backend, turnstile
+        self.caller = Caller()
         self._sender = Sender(channel.queue)
         self._receiver = Receiver(channel.queue, 0)
         self._model: engine.Model | None = None
@@ -89,7 +90,9 @@ class Client:
             raise ProtocolError("A load request has one part for the model and one for each external file.")
         self._model = None
         model, external = bytes(parts.pop(0)), dict(zip(names, parts, strict=True))
-        self._model = self._turnstile.launch(lambda: engine.Model(self._backend, model, external, optimization))
+        self._model = self._turnstile.launch(
+            self.caller, lambda: engine.Model(self._backend, model, external, optimization)
+        )
         return self._model.description, []
 
     def _checked(self, request: Document) -> _Call:
@@ -127,7 +130,7 @@ class Client:
         names = call.outputs or model.output_names
         if call.keep and (unknown := set(call.keep).difference(names)):
             raise BadInput(f"'{min(unknown)[:80]}' is not among the outputs asked for, so it cannot be kept.")
-        results = self._turnstile.launch(lambda: model.run(names, feed, call.keep))
+        results = self._turnstile.launch(self.caller, lambda: model.run(names, feed, call.keep))
         return self._reply(call, list(zip(names, results, map(model.narrow_types.get, names), strict=True)))
 
     def _move(self, call: _Call, parts: list[bytearray]) -> Reply:

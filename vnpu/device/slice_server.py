@@ -98,6 +98,11 @@ class SliceServer:
         self._clients, self._unannounced = [], []
         return status
 
+    def wipe(self) -> None:
+        """A guest has gone. What its models left in the worker's memory goes too, unless the host is using that."""
+        if not self.sessions():
+            self.stop_worker()
+
     def close(self, keep_folder: bool = False) -> None:
         self.stop_worker()
         self._loop.forget(self._listener)

@@ -41,6 +41,7 @@ class Supervisor:
             "put_slice": lambda request: self._put([from_plain(Node, request)]),
             "drop_slice": lambda request: self._drop(request["name"]),
             "set_leases": self._set_leases,
+            "wipe": lambda request: self._server(request["name"]).wipe(),
             "status": self._status,
         }
         self.loop.watch(listener, lambda: control.serve_one(listener, handlers))

@@ -16,12 +16,17 @@ class GaveWay(Exception):
     """The engine dropped a call between two operators. Nothing of it has had any effect."""
 
 
+class Caller:
+    has_left = False
+
+
 class Turnstile:
     def __init__(self, scheduler: socket.socket, set_giving_way: Callable[[bool], None]) -> None:
         self.level = 3
         self._scheduler, self._set_giving_way = scheduler, set_giving_way
         self._state = IDLE
         self._may_give_way = False
+        self._caller: Caller | None = None
         self._lock = threading.Lock()
         self._granted = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -32,9 +37,31 @@ class Turnstile:
             self._state = state or self._state
             self._scheduler.send(self._state, socket.MSG_DONTWAIT)
 
-    def launch(self, call: Callable[[], T]) -> T:
-        if self.level == 3:
+    def launch(self, caller: Caller, call: Callable[[], T]) -> T:
+        """Raises GaveWay only if the caller has left."""
+
+        def unless_left() -> T:
+            if caller.has_left:
+                raise GaveWay
             return call()
+
+        self._caller = caller
+        try:
+            return unless_left() if self.level == 3 else self._when_granted(unless_left)
+        finally:
+            with self._lock:
+                self._caller = None
+                if caller.has_left:
+                    self._set_giving_way(False)
+
+    def abandon(self, caller: Caller) -> None:
+        """Drop its call, which might otherwise keep the slice from its other clients for ever."""
+        with self._lock:
+            caller.has_left = True
+            if self._caller is caller:
+                self._set_giving_way(True)
+
+    def _when_granted(self, call: Callable[[], T]) -> T:
         for _ in range(_MOST_RESTARTS if self.level == 2 else 0):
             with contextlib.suppress(GaveWay):
                 return self._in_turn(call, may_give_way=True)

@@ -4,6 +4,7 @@ The supervisor passes it each client's socket and queue. A connection holds one 
 freed when the client leaves.
 """
 
+import functools
 import os
 import socket
 import time
@@ -12,7 +13,8 @@ from collections.abc import Callable
 from vnpu.device.backend import Backend
 from vnpu.device.client import Client
 from vnpu.device.gate import BUSY, IDLE
-from vnpu.device.turnstile import Turnstile
+from vnpu.device.lookout import Lookout
+from vnpu.device.turnstile import GaveWay, Turnstile
 from vnpu.host.loop import Loop
 from vnpu.model.errors import ProtocolError
 from vnpu.wire import documents
@@ -27,6 +29,7 @@ class Worker:
     def __init__(self, supervisor: socket.socket, scheduler: socket.socket, backend: Backend) -> None:
         self._supervisor, self._backend = supervisor, backend
         self._turnstile = Turnstile(scheduler, lambda wanted: setattr(backend.run_options, "terminate", wanted))
+        self._lookout = Lookout()
         self._memory = 0
         self._calls_come_in_a_row = False
         self._due: dict[Client, None] = {}
@@ -60,7 +63,7 @@ class Worker:
             try:
                 if not client.serve(self._memory):
                     del self._due[client]
-            except (ProtocolError, MemoryError):
+            except (ProtocolError, MemoryError, GaveWay):
                 self._drop(client)
 
     def _hear_supervisor(self) -> None:
@@ -74,6 +77,7 @@ class Worker:
             client = Client(Channel(peer, descriptors[1], Side.CARD), self._backend, self._turnstile)
             os.close(descriptors[1])
             self._loop.watch(peer, lambda: self._hear_client(client))
+            self._lookout.watch(peer, functools.partial(self._turnstile.abandon, client.caller))
 
     def _hear_client(self, client: Client) -> None:
         if client.channel.listen():

@@ -39,6 +39,7 @@ class Tenancy:
         self._leases, self._policy = [], None
         with contextlib.suppress(VnpuError):  # A card that is gone holds no leases.
             self._set_leases([], None)
+            control.call(self._card_folder, "wipe", name=self._name)
 
     def _connect(self, lease: str | None) -> Channel:
         name = lease_name(self._name, lease)
