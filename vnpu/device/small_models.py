@@ -28,10 +28,13 @@ def unary(operator: str, dtype: str, length: int | None = None) -> bytes:
     return _number(1, _IR_VERSION) + _nested(7, graph) + _nested(8, _number(2, _OPSET))
 
 
-# Every number and length here is below 128, and so is one byte.
 def _number(field: int, value: int) -> bytes:
-    return bytes([field << 3, value])
+    return bytes([field << 3]) + _varint(value)
 
 
 def _nested(field: int, content: bytes) -> bytes:
-    return bytes([field << 3 | 2, len(content)]) + content
+    return bytes([field << 3 | 2]) + _varint(len(content)) + content
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vnpu.host import emulators
+from vnpu.model.errors import NotReady
 from vnpu.provision import images
 
 RELEASE, BACKPORTS = "trixie", "trixie-backports"
 _PACKAGES = {"x86_64": "qemu-system-x86", "aarch64": "qemu-system-arm"}
-_DEBIAN = "http://deb.debian.org/debian"
 _SYSTEM_LIBRARIES = b"/usr/lib/%s-linux-gnu/qemu\0"
 
 
@@ -21,8 +21,9 @@ def ensure(cache: Path, tell: Callable[[str], None], arch: str | None = None, su
 
     def build(work: Path, folder: Path) -> None:
         tell(f"Unpacking QEMU from Debian's {suite} (once only; about half a minute)")
-        mirror = (images.mirror() or [_DEBIAN])[0]
-        sources = [f"deb {mirror} {one} main" for one in dict.fromkeys((RELEASE, suite))]
+        if not (mirror := images.mirror()):
+            raise NotReady("This takes an apt source for Debian, and there is none. Install QEMU 10.1.1 or later.")
+        sources = [f"deb {mirror[0]} {one} main" for one in dict.fromkeys((RELEASE, suite))]
         options = ["--variant=extract", f"--include={_PACKAGES[arch]}", f'--aptopt=APT::Default-Release "{suite}"']
         images.unpack(work / "root", options, RELEASE, sources)
         _forget_system_modules(work / "root/usr/bin" / name)
