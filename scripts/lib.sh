@@ -24,7 +24,7 @@ install_with_apt() {
     [ "$(uname -m)" != aarch64 ] || qemu=qemu-system-arm
     for package in "$qemu" qemu-utils libvirt-daemon-system libvirt-daemon-driver-qemu libvirt-clients libvirt-dev \
         podman runc netavark iptables slirp4netns fuse-overlayfs uidmap bubblewrap libseccomp2 \
-        mmdebstrap debian-archive-keyring e2fsprogs squashfs-tools python3-venv python3-dev gcc pkg-config "$@"; do
+        mmdebstrap debian-archive-keyring e2fsprogs squashfs-tools xorriso python3-venv python3-dev gcc pkg-config "$@"; do
         dpkg-query --show --showformat='${Status}' "$package" 2> /dev/null | grep -q 'ok installed' ||
             missing+=("$package")
     done
@@ -37,7 +37,7 @@ install_with_apt() {
 install_with_dnf() {
     local package missing=()
     for package in qemu-kvm qemu-img libvirt-daemon-kvm libvirt-client libvirt-devel podman bubblewrap libseccomp \
-        mmdebstrap debian-keyring e2fsprogs squashfs-tools python3-devel gcc pkgconf-pkg-config "$@"; do
+        mmdebstrap debian-keyring e2fsprogs squashfs-tools xorriso python3-devel gcc pkgconf-pkg-config "$@"; do
         rpm --query --whatprovides --quiet "$package" || missing+=("$package")
     done
     # Not strict: only the guest image needs mmdebstrap, and not every release has it.

@@ -78,7 +78,7 @@ def test_cards_and_slices_are_reported(card):
         ("slice-resize a --policy fair", 2, "no policy 'fair'"),
         ("bench sped", 2, "no measure 'sped'"),
         ("exec a,nope -- true", 3, "no slice 'nope'"),
-        ("-c qemu+ssh://elsewhere.invalid/system slice-delete a", 2, "another host"),
+        ("-c qemu+tls://elsewhere.invalid/system slice-delete a", 2, "another host"),
         ("-c qemu+unix:///system?socket=/no/such/socket list", 5, "Cannot reach libvirt"),
         ("container-logs nope", 3, "no container 'nope'"),
         ("apply /no/such.yaml", 2, "No such file"),

@@ -31,7 +31,7 @@ class Agent:
         self._relay = Relay(device, self._link, self._loop)
         self._leases: dict[str, Document] = {}
         self._policy: str | None = None
-        self._listeners: dict[str | None, socket.socket] = {}
+        self._listeners: dict[str | None, tuple[socket.socket, socket.socket]] = {}
         self._pause: float | None = None
         if device.interrupt is not None:
             self._loop.watch(device.interrupt, device.clear_interrupt)
@@ -53,12 +53,20 @@ class Agent:
 
     def _serve(self, name: str | None, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        listener = self._listeners[name] = sockets.listen(folder / sockets.SLICE_SOCKET, 0o666)
-        self._loop.watch(listener, lambda: self._accept(name))
+        work, info = (sockets.listen(folder / one, 0o666) for one in (sockets.SLICE_SOCKET, sockets.INFO_SOCKET))
+        self._listeners[name] = work, info
+        self._loop.watch(work, lambda: self._accept(name))
+        self._loop.watch(info, lambda: control.tell_one(info, lambda: self._describe(name)))
+
+    def _describe(self, name: str | None) -> Document:
+        self._restore_link()
+        about = {key: value for key, value in self._link.call("describe", slice=name).items() if key != "parts"}
+        inside = {"vnpu": self._identity.name, "address": self._device_folder.name, "transport": self._device.transport}
+        return about | {"topology": about["topology"] | inside}
 
     def _accept(self, name: str | None) -> None:
         try:
-            client, _ = self._listeners[name].accept()
+            client, _ = self._listeners[name][0].accept()
         except OSError:
             return
         try:
@@ -93,8 +101,9 @@ class Agent:
         name = request["name"]
         if name in self._leases:
             self._set_leases({other: lease for other, lease in self._leases.items() if other != name}, self._policy)
-            self._loop.forget(self._listeners[name])
-            self._listeners.pop(name).close()
+            for listener in self._listeners.pop(name):
+                self._loop.forget(listener)
+                listener.close()
             shutil.rmtree(self._slices_folder / name, ignore_errors=True)
 
     def status(self, _: Document) -> Document:

@@ -1,6 +1,5 @@
 """What commands share: their options, and their ways of printing."""
 
-import difflib
 import json
 import logging
 import sys
@@ -11,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 import click
 
 from vnpu.host import machine
-from vnpu.manager import Manager
+from vnpu.manager import Manager, changes
 from vnpu.model import units, user_code
 from vnpu.model.layout import Layout
-from vnpu.model.plan import Plan, Preview
+from vnpu.model.plan import Plan
 from vnpu.model.records import describe, key_of
 from vnpu.model.settings import Settings
 from vnpu.sched import policies
@@ -81,27 +80,8 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def plan_report(plan: Plan | None) -> Row:
-    plan = plan or Plan()
-    changes = [{"action": verb, "kind": r.record.kind, "name": r.record.name} for verb, r in plan.changes]
-    edits = [preview for preview in plan.previews if preview.before not in (None, preview.after)]
-    planned = {change["name"] for change in changes if change["kind"] == "vm"}
-    changes += [{"action": "update", "kind": "vm", "name": edit.name} for edit in edits if edit.name not in planned]
-    for change in changes:
-        # Its record is new, but the domain was there before.
-        if change["kind"] == "vm" and change["name"] in [edit.name for edit in edits]:
-            change["action"] = "update"
-    report = {"changed": bool(changes), "changes": changes, "warnings": list(plan.warnings)}
-    return report | {"explanation": list(plan.explanation), "diff": "\n".join(map(diff_of, edits))}
-
-
-def diff_of(preview: Preview) -> str:
-    lines = (preview.before or "").splitlines(), preview.after.splitlines()
-    return "\n".join(difflib.unified_diff(*lines, preview.name, f"{preview.name} (new)", lineterm=""))
-
-
 def print_plan(plan: Plan, json_wanted: bool, only_planned: bool) -> None:
-    report = plan_report(plan)
+    report = changes.report(plan)
     if json_wanted:
         print_json(report)
         return

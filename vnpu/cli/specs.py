@@ -9,6 +9,7 @@ from vnpu.cli import common
 from vnpu.cli.common import Target
 from vnpu.host import text_file
 from vnpu.host.spec_file import load_spec
+from vnpu.manager import changes
 
 _spec_file = click.argument("spec", type=click.Path(path_type=Path))
 
@@ -64,4 +65,4 @@ def domxml(target: Target, spec: Path, base: Path | None, explain: bool, diff: b
         logging.warning("%s", warning)
     for line in plan.explanation:
         click.echo(line, err=True)
-    click.echo(common.diff_of(plan.previews[-1]) if diff else plan.previews[-1].after.removesuffix("\n"))
+    click.echo(changes.diff_of(plan.previews[-1]) if diff else plan.previews[-1].after.removesuffix("\n"))

@@ -9,9 +9,10 @@ import click
 from vnpu.cli import common
 from vnpu.cli.common import Target, parsed_by
 from vnpu.host import text_file
-from vnpu.manager import placement
+from vnpu.manager import changes, placement
 from vnpu.model.domain import Fitting
 from vnpu.model.errors import BadInput, VnpuError
+from vnpu.model.plan import Plan
 from vnpu.model.transports import TRANSPORTS
 from vnpu.model.units import MAX_CPU, format_cpus, parse_cpus, parse_share, parse_size
 from vnpu.planner import vm_changes
@@ -174,10 +175,10 @@ def check(
         findings = placement.check_file(manager, text_file.read(file, xml.MAX_BYTES))
     else:
         findings = placement.check(manager, str(name))
-    report = common.plan_report(None)
+    report = changes.report(Plan())
     if fix and any(finding.mendable for finding in findings):
         plan = placement.mend(manager, str(name), explain)
-        report = common.plan_report(plan) | {"changed": True}
+        report = changes.report(plan) | {"changed": True}
         if not as_json:
             common.print_plan(plan, False, dry_run)
         findings = findings if dry_run else placement.check(manager, str(name))

@@ -14,13 +14,19 @@ from vnpu.host.loop import Loop
 from vnpu.model.errors import BadInput, DoesNotFit, NotReady, VnpuError
 from vnpu.model.units import format_size
 from vnpu.sched.allowances import Node
-from vnpu.wire import channel, sockets
+from vnpu.wire import channel, control, sockets
 from vnpu.wire.documents import Document
 
 
 class SliceServer:
     def __init__(
-        self, node: Node, folder: Path, card: CardSettings, loop: Loop, on_ready: Callable[[str, WorkerProcess], None]
+        self,
+        node: Node,
+        folder: Path,
+        card: CardSettings,
+        loop: Loop,
+        on_ready: Callable[[str, WorkerProcess], None],
+        describe: Callable[[], Document],
     ) -> None:
         self.node = node
         self.divided = False
@@ -35,6 +41,8 @@ class SliceServer:
         folder.mkdir(exist_ok=True)
         self._listener = sockets.listen(folder / sockets.SLICE_SOCKET, 0o666)
         loop.watch(self._listener, self._accept)
+        info = self._info = sockets.listen(folder / sockets.INFO_SOCKET, 0o666)
+        loop.watch(info, lambda: control.tell_one(info, describe))
 
     def sessions(self) -> int:
         hang_ups = select.poll()
@@ -105,8 +113,9 @@ class SliceServer:
 
     def close(self, keep_folder: bool = False) -> None:
         self.stop_worker()
-        self._loop.forget(self._listener)
-        self._listener.close()
+        for listener in (self._listener, self._info):
+            self._loop.forget(listener)
+            listener.close()
         if not keep_folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 

@@ -4,9 +4,10 @@ It is told what to serve on its control socket, and stores nothing.
 """
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from vnpu.device import tree
@@ -18,7 +19,7 @@ from vnpu.host import cgroups, daemons
 from vnpu.host.loop import Loop
 from vnpu.model.codec import from_plain
 from vnpu.model.errors import BadInput, NotFound, NotReady
-from vnpu.model.units import format_cpus
+from vnpu.model.units import WHOLE, format_cpus, percent
 from vnpu.sched import policies
 from vnpu.sched.allowances import Allowance, Node, allowances
 from vnpu.wire import control, sockets
@@ -28,7 +29,7 @@ from vnpu.wire.documents import Document
 class Supervisor:
     def __init__(self, folder: Path, slices_folder: Path, cgroup_prefix: str) -> None:
         self.loop = Loop()
-        self._slices_folder = slices_folder
+        self._name, self._slices_folder = folder.name, slices_folder
         self._card = CardSettings(cgroup_prefix)
         self._slices: dict[str, SliceServer] = {}
         self._guests_policies: dict[str, str] = {}  # By the slice that the guest holds.
@@ -41,6 +42,7 @@ class Supervisor:
             "put_slice": lambda request: self._put([from_plain(Node, request)]),
             "drop_slice": lambda request: self._drop(request["name"]),
             "set_leases": self._set_leases,
+            "describe": lambda request: self._describe(request["name"]),
             "wipe": lambda request: self._server(request["name"]).wipe(),
             "status": self._status,
         }
@@ -92,13 +94,30 @@ class Supervisor:
             node = server.node
             inherited = slices[node.parent]["policy"] if node.parent else self._card.policy
             policy = self._guests_policies.get(name) or node.policy or inherited
-            slices[name] = asdict(node) | {"policy": policy} | server.usage()
+            slices[name] = vars(node) | {"policy": policy} | server.usage()
         return {
             "supervisor_pid": os.getpid(),
             "scheduler_pid": self._schedule.pid,
             "configured": bool(self._card.cpus),
             "preemption_level": self._card.engine.level,
             "slices": slices,
+        }
+
+    def _describe(self, name: str) -> Document:
+        """For the slice's own tenant. Nothing in it changes with what any other slice is or does."""
+        server = self._server(name)
+        node, use, part = server.node, server.usage(), 1.0
+        while name:
+            part, name = part * self._slices[name].node.share / WHOLE, self._slices[name].node.parent or ""
+        size = {"share": percent(node.share), "share_of_card": round(part * 100, 6), "memory": node.memory}
+        terms = {"priority": node.priority, "ceiling": node.ceiling and percent(node.ceiling)}
+        return {
+            "name": node.name.rpartition(LEASE_SEPARATOR)[2],
+            "state": "in-use" if use["sessions"] or server.divided else "available",
+            "specification": size | terms | {"engine": self._card.engine.name, "cores": len(self._card.cpus)},
+            "topology": {"host": os.uname().nodename, "card": self._name, "device": self._card.engine.device},
+            "usage": {key: use[key] for key in ("sessions", "busy_seconds", "memory_used")},
+            "faults": {"problem": None} | {key: use[key] for key in ("worker_failures", "last_failure")},
         }
 
     def _server(self, name: str) -> SliceServer:
@@ -138,7 +157,8 @@ class Supervisor:
 
     def _add(self, node: Node) -> None:
         folder = self._slices_folder / node.name
-        self._slices[node.name] = SliceServer(node, folder, self._card, self.loop, self._schedule.admit)
+        describe = functools.partial(self._describe, node.name)
+        self._slices[node.name] = SliceServer(node, folder, self._card, self.loop, self._schedule.admit, describe)
         if node.parent is not None:
             self._slices[node.parent].stop_worker()
             self._slices[node.parent].divided = True

@@ -16,6 +16,7 @@ from vnpu.model.plan import Action, Args, Step
 from vnpu.model.records import Card, Slice
 from vnpu.model.topology import HUAWEI, is_vfio
 from vnpu.render import cdi
+from vnpu.wire.sockets import STATE_FILE
 
 DEV = Path("/dev")
 LINGER = 3.0  # udev, or a QEMU that is ending, has a node open for a moment.
@@ -108,7 +109,7 @@ def cdi_action(edits_of: Callable[[Args], Edits]) -> Action:
     def remove(args: Args, _: None) -> None:
         cdi_files.put(Path(args["path"]), None)
         folder = Path(args["folder"])
-        (folder / cdi.STATE_FILE).unlink(missing_ok=True)
+        (folder / STATE_FILE).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # The two above it go with the last slice.
             for empty in (folder, folder.parent, folder.parent.parent):
                 empty.rmdir()

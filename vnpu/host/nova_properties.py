@@ -7,7 +7,7 @@ from vnpu.host import spec_values as read
 from vnpu.host.spec_values import Keys
 from vnpu.host.yaml_tree import Value
 from vnpu.model import units
-from vnpu.model.spec import Tuning
+from vnpu.model.spec import SliceSpec, Tuning
 
 cpu_policy = read.one_of("shared", "dedicated", "mixed")
 affinity = read.one_of("required", "preferred", "legacy", "socket")
@@ -23,18 +23,31 @@ _FIELDS = {
 }
 
 
+_KEYS: Keys = {
+    "hw:cpu_policy": cpu_policy,
+    "hw:cpu_dedicated_mask": lambda mask: _mask(mask),
+    "hw:cpu_thread_policy": read.one_of("prefer", "isolate", "require"),
+    "hw:emulator_threads_policy": read.one_of("isolate", "share"),
+    "hw:numa_nodes": read.number(1, _MOST_NODES),
+    "hw:mem_page_size": lambda size: _page_size(size),
+    "hw:pci_numa_affinity_policy": affinity,
+    "pci_passthrough:alias": lambda aliases: _aliases(aliases),
+    "vnpu:share": read.share,
+    "vnpu:memory": read.size,
+    "vnpu:template": Value.text,
+    "vnpu:card": lambda card: units.parse_address(card.text()) or card.text(),
+    "vnpu:count": read.number(1, _MOST_DEVICES),
+}
+
+
+def has_effect(key: str) -> bool:
+    """Any key of vnpu's own counts, so that a misspelt one is refused."""
+    return key in _KEYS or key.startswith("vnpu:") or bool(_COUNTED.fullmatch(key))
+
+
 def vm_fields(value: Value) -> dict[str, Any]:
-    """The fields of a VmSpec that these properties set."""
-    keys: Keys = {
-        "hw:cpu_policy": cpu_policy,
-        "hw:cpu_dedicated_mask": _mask,
-        "hw:cpu_thread_policy": read.one_of("prefer", "isolate", "require"),
-        "hw:emulator_threads_policy": read.one_of("isolate", "share"),
-        "hw:numa_nodes": read.number(1, _MOST_NODES),
-        "hw:mem_page_size": _page_size,
-        "hw:pci_numa_affinity_policy": affinity,
-        "pci_passthrough:alias": _aliases,
-    }
+    """The fields of a VmSpec that these properties set. Its slices have no names yet."""
+    keys = dict(_KEYS)
     # The first three are there so that a misspelt key finds its nearest.
     for key in ("hw:numa_cpus.0", "hw:numa_mem.0", "resources:VGPU", *(key.text() for key, _ in value.pairs())):
         if match := _COUNTED.fullmatch(key):
@@ -49,7 +62,16 @@ def vm_fields(value: Value) -> dict[str, Any]:
     )
     resources = {key.partition(":")[2]: count for key, count in found.items() if key.startswith("resources:")}
     policy = {"cpu_policy": found["hw:cpu_policy"]} if "hw:cpu_policy" in found else {}
-    return {"tuning": tuning, "aliases": found.get("pci_passthrough:alias", {}), "resources": resources, **policy}
+    counted = {"aliases": found.get("pci_passthrough:alias", {}), "resources": resources}
+    return {"tuning": tuning, "slices": _slices(value, found), **counted, **policy}
+
+
+def _slices(value: Value, found: dict[str, Any]) -> tuple[SliceSpec, ...]:
+    own = {key.removeprefix("vnpu:"): setting for key, setting in found.items() if key.startswith("vnpu:")}
+    if own and ("share" in own) == ("template" in own):
+        raise value.error("A slice's size is either vnpu:share or vnpu:template. Give one of the two.")
+    count = own.pop("count", 1) if own else 0
+    return (SliceSpec("", **own),) * count
 
 
 def _series(value: Value, found: dict[str, Any], prefix: str) -> list[Any]:

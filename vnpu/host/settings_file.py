@@ -8,8 +8,8 @@ from vnpu.host import spec_values as read
 from vnpu.host.spec_values import Keys
 from vnpu.host.yaml_tree import Value
 from vnpu.model import transports, user_code
-from vnpu.model.settings import Rule, Settings
-from vnpu.model.spec import DeviceMatch
+from vnpu.model.settings import Fleet, Rule, Settings
+from vnpu.model.spec import DeviceMatch, SliceSpec
 
 
 def load_settings(path: Path) -> Settings:
@@ -21,11 +21,36 @@ def load_settings(path: Path) -> Settings:
         "rule": _rule,
         "aliases": _aliases,
         "resources": lambda classes: {name.text(): read.slice_spec(unit) for name, unit in classes.pairs()},
+        "templates": lambda templates: {read.name(name): _template(size) for name, size in templates.pairs()},
+        "fleet": _fleet,
         "emulator": read.path,
         "pci_id": lambda value: "{:04x}:{:04x}".format(*value.parsed(transports.parse_pci_id)),
     }
     root = yaml_tree.load_or_none(path)
     return Settings() if root is None else Settings(**root.fields(keys))
+
+
+def _template(value: Value) -> SliceSpec:
+    return SliceSpec("", **value.fields({"share": read.share, "memory": read.size}, "share"))
+
+
+def _fleet(value: Value) -> Fleet:
+    keys: Keys = {
+        "placement": _url("https?", "http://controller:8778"),
+        "uri": _url(r"qemu\+ssh", "qemu+ssh://HOST/system"),
+        "token_file": read.path,
+        "cpu_ratio": read.number(1, 64),
+    }
+    return Fleet(**value.fields(keys, "placement"))
+
+
+def _url(scheme: str, example: str) -> read.Reader[str]:
+    def read_url(value: Value) -> str:
+        if not re.fullmatch(rf"{scheme}://[^/\s]\S{{0,180}}", value.text()):
+            raise value.error(f"'{value.text()}' will not do here. Write it like {example}.")
+        return value.text().rstrip("/")
+
+    return read_url
 
 
 def _aliases(value: Value) -> dict[str, DeviceMatch]:

@@ -6,14 +6,25 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from vnpu.host import nova_properties, yaml_tree
+from vnpu.host import cloud_files, nova_properties, yaml_tree
 from vnpu.host import spec_values as read
 from vnpu.host.spec_values import Keys
 from vnpu.host.yaml_tree import Value
 from vnpu.model import transports
 from vnpu.model.engines import PROVIDERS, Engine
-from vnpu.model.spec import NEW_ONLY, CardSpec, ContainerSpec, Image, SliceSpec, Spec, VmSpec, Volume
-from vnpu.model.units import require_address
+from vnpu.model.spec import (
+    NEW_ONLY,
+    CardSpec,
+    CloudInit,
+    ContainerSpec,
+    Image,
+    Network,
+    SliceSpec,
+    Spec,
+    VmSpec,
+    Volume,
+)
+from vnpu.model.units import parse_mac, require_address
 
 _MOST_VCPUS = 4096
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -22,6 +33,10 @@ _PORT = re.compile(r"[0-9a-f.:\[\]-]*[0-9](/(tcp|udp|sctp))?")
 
 
 def load_spec(path: Path) -> Spec:
+    return read_spec(yaml_tree.load(path), str(path.resolve()))
+
+
+def read_spec(root: Value, origin: str | None) -> Spec:
     keys: Keys = {
         "name": read.name,
         "cards": read.list_of(_card),
@@ -29,8 +44,8 @@ def load_spec(path: Path) -> Spec:
         "vms": read.list_of(_vm),
         "containers": read.list_of(_container),
     }
-    fields = yaml_tree.load(path).fields(keys)
-    return Spec(origin=fields.pop("name", str(path.resolve())), **fields)
+    fields = root.fields(keys)
+    return Spec(origin=fields.pop("name", origin), **fields)
 
 
 def _card(value: Value) -> CardSpec:
@@ -135,6 +150,28 @@ def _transport(value: Value) -> str | None:
     return None if name == transports.AUTO else name
 
 
+def _network(value: Value) -> Network:
+    fields = value.fields({"network": _line, "bridge": _line, "mac": lambda mac: mac.parsed(parse_mac)})
+    mac = fields.pop("mac", None)
+    if len(fields) != 1:
+        raise value.error("An interface joins either a `network` of libvirt's or a `bridge`. Give one of the two.")
+    return Network(*fields.popitem(), mac)
+
+
+def _line(value: Value) -> str:
+    if not value.text() or not value.text().isprintable():
+        raise value.error("Expected one line of printable text.")
+    return value.text()
+
+
+def _cloud_init(value: Value) -> CloudInit:
+    keys: Keys = {
+        "user_data": lambda file: cloud_files.user_data(Path(read.path(file))),
+        "ssh_keys": read.list_of(lambda key: key.parsed(cloud_files.public_key)[0]),
+    }
+    return CloudInit(**value.fields(keys))
+
+
 def _vm_keys() -> Keys:
     return {
         "image": read.path,
@@ -146,6 +183,9 @@ def _vm_keys() -> Keys:
         "virt_type": read.one_of("kvm", "qemu"),
         "emulator": read.path,
         "transport": _transport,
+        "disk": read.size,
+        "networks": read.list_of(_network),
+        "cloud_init": _cloud_init,
         "iothreads": read.number(0, 64),
         "iommu": read.boolean,
         "agent": read.boolean,
@@ -171,6 +211,7 @@ def _vm_keys() -> Keys:
 def _vm(value: Value) -> VmSpec:
     fields = value.fields(_vm_keys(), "name")
     properties = fields.pop("properties", {})
+    fields["slices"] = (*fields.get("slices", ()), *properties.pop("slices", ()))
     if "cpu_policy" in fields and properties.get("cpu_policy", fields["cpu_policy"]) != fields["cpu_policy"]:
         raise value.error("`cpu_policy` and hw:cpu_policy disagree. Keep one.")
     if fields.get("existing") and (given := [key for key in NEW_ONLY if key in fields]):
@@ -182,6 +223,8 @@ def _vm(value: Value) -> VmSpec:
         raise value.error("`initrd` and `cmdline` go with `kernel`. Add it, or remove them.")
     if (vm.files or vm.containers) and (vm.image is None or vm.agent is False):
         raise value.error("`files` and `containers` need an `image`, and `agent` left on.")
+    if (vm.disk or vm.cloud_init) and vm.image is None:
+        raise value.error("`disk` and `cloud_init` need an `image`. Add it, or remove them.")
     if not "".join(filter(None, (vm.name, vm.cmdline, vm.image, vm.kernel, vm.initrd, vm.emulator))).isprintable():
         raise value.error("`name`, `cmdline` and the boot files must each be one line of printable text.")
     return vm

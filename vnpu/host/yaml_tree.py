@@ -6,6 +6,7 @@ and `0000:01:00.0` is a number, never apply.
 
 import difflib
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -27,12 +28,13 @@ _SURROGATES = re.compile(r"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re
 
 
 class Value:
-    def __init__(self, node: yaml.Node, file: Path) -> None:
+    def __init__(self, node: yaml.Node, file: Path | str) -> None:
+        """In place of a file, a text says what the value is of."""
         self._node, self._file = node, file
 
     @property
     def folder(self) -> Path:
-        return self._file.resolve().parent
+        return self._file.resolve().parent if isinstance(self._file, Path) else Path.cwd()
 
     @property
     def is_list(self) -> bool:
@@ -42,8 +44,13 @@ class Value:
     def is_mapping(self) -> bool:
         return isinstance(self._node, yaml.MappingNode)
 
+    @property
+    def is_null(self) -> bool:
+        return bool(self._node.tag == _NULL)
+
     def error(self, message: str) -> BadInput:
-        return BadInput(f"{self._file}, line {self._node.start_mark.line + 1}: {message}")
+        line = f", line {self._node.start_mark.line + 1}" if isinstance(self._file, Path) else ""
+        return BadInput(f"{self._file}{line}: {message}")
 
     def text(self) -> str:
         if not isinstance(self._node, yaml.ScalarNode):
@@ -88,12 +95,23 @@ class Value:
                 near = difflib.get_close_matches(key.text()[:100].lower(), readers, 1)
                 fix = f"Did you mean '{near[0]}'?" if near else f"The keys here are {', '.join(readers)}."
                 raise key.error(f"The key '{key.text()}' is unknown. {fix}")
-            if value._node.tag != _NULL:
+            if not value.is_null:
                 found[key.text()] = readers[key.text()](value)
         for name in required:
             if name not in found:
                 raise self.error(f"The key '{name}' is missing. Add it.")
         return found
+
+
+def of(content: object, subject: str) -> Value:
+    """A program's own dictionaries and lists, to be read as a file's would be. Paths are from the working folder."""
+    try:
+        text = yaml.safe_dump(json.loads(json.dumps(content, default=os.fspath)), sort_keys=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadInput(f"{subject}: Use only dictionaries, lists, text, numbers and paths ({error}).") from error
+    root = yaml.compose(text, _LOADER)
+    assert root is not None
+    return Value(root, subject)
 
 
 def load(path: Path) -> Value:

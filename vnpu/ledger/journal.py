@@ -8,6 +8,7 @@
 Before 3 a plan rolls back, and after it rolls forward. `_finish` does both, from the ledger alone.
 """
 
+import functools
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -26,13 +27,16 @@ class Journal:
     def __init__(self, ledger: Ledger, actions: Mapping[str, Action]) -> None:
         self._ledger, self._actions = ledger, actions
 
-    def carry_out(self, make_plan: Callable[[], Plan]) -> Plan:
-        """Plan under the global lock and act outside it. A failure is raised after the rollback."""
+    def carry_out(self, make_plan: Callable[[], Plan], wait: bool = True) -> Plan:
+        """Plan under the global lock and act outside it. A failure is raised after the rollback.
+
+        Without `wait`, the steps that only wait for a guest are passed over.
+        """
         number = int.from_bytes(os.urandom(6))
         with plan_locks.hold(self._ledger.path.parent, number, wait=True):
             try:
                 plan = self._claim(make_plan, number)
-                self._advance(plan)
+                self._advance(plan, wait)
                 self._commit(plan, number)
             finally:
                 with signals.deferred():
@@ -84,16 +88,30 @@ class Journal:
                 self._ledger.set_state(resource.key, State.MARKED, number, resource.problem)
         return plan
 
-    def _advance(self, plan: Plan) -> None:
+    def _advance(self, plan: Plan, wait: bool) -> None:
         updated = {resource.key for resource in plan.update}
+        waits: dict[str, Callable[[], None]] = {}
+
+        def do(key: str, step: Step) -> None:
+            if self._actions[step.action].waits:
+                waits[key] = functools.partial(self.do, key, step)
+            else:
+                self.do(key, step)
+
         for resource in self._in_order([*plan.update, *plan.create], updated):
             if resource.key in updated:
                 for step in _differing(resource, self._ledger.previous(resource.key)):
-                    self.do(resource.key, step)
+                    do(resource.key, step)
                 continue
             for number, step in enumerate(resource.steps):
                 self._ledger.start_step(resource.key, number, self._actions[step.action].observe(step.args))
-                self.do(resource.key, step)
+                do(resource.key, step)
+        if wait and waits:
+            from vnpu.model.side_by_side import as_they_end
+
+            for count, (key, outcome) in enumerate(as_they_end(waits), 1):
+                outcome.result()
+                log.info("%s: ready (%d of %d)", describe(key), count, len(waits))
 
     def _commit(self, plan: Plan, number: int) -> None:
         with self._ledger.transaction():

@@ -1,6 +1,7 @@
 """The ledger: one SQLite file of resources and their steps. A write transaction is the global lock."""
 
 import contextlib
+import hashlib
 import json
 import os
 import sqlite3
@@ -13,7 +14,7 @@ from vnpu.model.errors import NotReady
 from vnpu.model.plan import Resource, State, Step
 from vnpu.model.records import RECORD_TYPES, Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It adds kinds of record and of attachment to 1, and changes none.
 FILE_NAME = "ledger.sqlite"
 _LOCK_TIMEOUT = 60
 _SCHEMA = (
@@ -51,6 +52,7 @@ class Ledger:
     def __init__(self, folder: Path | None, writable: bool = True) -> None:
         """A ledger that is not `writable` creates nothing on disk. It is empty if there is none, or no folder."""
         self.path = (folder or Path(os.devnull)) / FILE_NAME
+        self._parsed: dict[tuple[Any, ...], Resource] = {}
         with self._explained():
             if folder and writable:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -64,6 +66,8 @@ class Ledger:
                 if self._version() == 0:
                     for statement in _SCHEMA:
                         self._execute(statement)
+        if writable and self._version() < FORMAT_VERSION:
+            self._execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         if self._version() > FORMAT_VERSION:
             raise NotReady(
                 f"{self.path} has format {self._version()}, and this vnpu knows up to {FORMAT_VERSION}. Upgrade vnpu."
@@ -83,7 +87,14 @@ class Ledger:
 
     def resources(self) -> dict[str, Resource]:
         rows = self._execute("SELECT key, body, state, plan, problem FROM resources ORDER BY position")
-        return {row[0]: _resource(*row) for row in rows}
+        # A command reads the ledger several times, and most rows stay the same.
+        self._parsed = {row: self._parsed.get(row) or _resource(*row) for row in rows}
+        return {row[0]: resource for row, resource in self._parsed.items()}
+
+    def version_stamp(self) -> str:
+        """Differs whenever the resources do."""
+        rows = self._execute("SELECT key, body, state FROM resources ORDER BY position")
+        return hashlib.blake2b("".join(map("".join, rows)).encode(errors="replace")).hexdigest()
 
     def unfinished_plans(self) -> list[int]:
         return [plan for (plan,) in self._execute("SELECT DISTINCT plan FROM resources WHERE plan IS NOT NULL")]

@@ -14,7 +14,7 @@ from vnpu.drivers import DRIVERS, guest
 from vnpu.host import device_use, emulators, machine, sysfs
 from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
-from vnpu.manager import one_ledger
+from vnpu.manager import file_tree, one_ledger
 from vnpu.manager.upkeep import Upkeep
 from vnpu.model import user_code
 from vnpu.model.driver import Reading
@@ -48,7 +48,7 @@ class Manager:
     ) -> None:
         """With `dry_run`, plans are returned and nothing on the machine is touched."""
         self.layout, self.uri, self.dry_run = layout, uri or machine.default_uri(), dry_run
-        self._settings = functools.cache(load_settings)
+        self.settings = functools.cache(load_settings)
         # This machine's libvirt says nothing of a host whose sysfs was captured, unless it is named.
         self._libvirt_applies = uri is not None or layout.sysfs == sysfs.LIVE
         # Nor does this machine's ledger say anything of a remote host.
@@ -108,7 +108,7 @@ class Manager:
         if self._libvirt_applies and not domains.is_remote(self.uri):
             hypervisor = replace(hypervisor, default_emulator=emulators.default_for)
         hypervisor = replace(hypervisor, has_vfio_user=emulators.has_vfio_user)
-        return Host(self.layout, self.topology, self.found_cards, self.ledger.resources(), hypervisor, self._settings())
+        return Host(self.layout, self.topology, self.found_cards, self.ledger.resources(), hypervisor, self.settings())
 
     def recover(self, ask_libvirt: bool = True) -> None:
         """Finish the plans of commands that died, start again the daemons that did, and free what nobody has."""
@@ -122,6 +122,7 @@ class Manager:
         except VnpuError as error:
             log.warning("Cannot yet free what is no longer used: %s", error)
         self.upkeep.revive()
+        self._mirror()
 
     def restore(self, keys: Collection[str], strict: bool = False) -> list[Resource]:
         """Bring back what these rest on, of real cards. Unless `strict`, a failure is a warning."""
@@ -134,7 +135,9 @@ class Manager:
             self._forget()
         return restored
 
-    def apply(self, spec: Spec, prune: bool = False, only_new: bool = False, explain: bool = False) -> Plan:
+    def apply(
+        self, spec: Spec, prune: bool = False, only_new: bool = False, explain: bool = False, wait: bool = True
+    ) -> Plan:
         """Make the host match the spec, all or nothing. With `only_new`, nothing in it may exist."""
 
         def decide(host: Host) -> Plan:
@@ -149,7 +152,7 @@ class Manager:
         domains.check_local(self.uri)
         named = [*planner.keys_named(spec), *(key_of("setup", setup.name) for setup in self.records(Setup))]
         restored = self.restore(named)
-        plan = self.change(decide, ask_libvirt=True if spec.vms else None if self._domains_bear_on(spec) else False)
+        plan = self.change(decide, True if spec.vms else None if self._domains_bear_on(spec) else False, wait)
         updated = {resource.key for resource in plan.update}
         return replace(plan, update=(*(one for one in restored if one.key not in updated), *plan.update))
 
@@ -190,7 +193,7 @@ class Manager:
                 domains.connection(vm.uri)  # Refuse now, rather than quarantine it in a moment.
         return self.change(lambda host: planner.plan_delete(host, DRIVERS, keys, missing_ok))
 
-    def change(self, decide: Callable[[Host], Plan], ask_libvirt: bool | None = False) -> Plan:
+    def change(self, decide: Callable[[Host], Plan], ask_libvirt: bool | None = False, wait: bool = True) -> Plan:
         def make_plan(host: Host) -> Plan:
             resources = self.ledger.resources()
             if _setups(resources) != self._setups_when_read:
@@ -207,11 +210,12 @@ class Manager:
             try:
                 if self.dry_run:
                     return attempt()
-                plan = self.journal.carry_out(attempt)
+                plan = self.journal.carry_out(attempt, wait)
                 self._forget()
                 self._tidy()
                 # A card that is back on its own driver has device nodes again, and so a CDI file.
                 self.restore([resource.key for resource in plan.update])
+                self._mirror()
                 return plan
             except _OutOfDate:
                 self._forget()
@@ -238,6 +242,12 @@ class Manager:
         real = [card for card in self.found_cards if card.offers]
         may_choose = None in named and any(card.listed for card in real)
         return bool(spec.cards) or may_choose or any(named & {card.name, card.address or card.name} for card in real)
+
+    def _mirror(self) -> None:
+        try:
+            file_tree.update(self.layout.state, self.ledger, self.cards)
+        except (OSError, VnpuError) as error:
+            log.warning("Cannot bring the tree of files up to date: %s", error)
 
     def _forget(self) -> None:
         """What was read of the machine is out of date."""

@@ -7,10 +7,11 @@ from typing import Any
 from vnpu.drivers import DRIVERS, ascend, device_nodes, vf_count
 from vnpu.host import kernel, npu_smi, sysfs, tools
 from vnpu.manager.core import Manager
-from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady
+from vnpu.model.errors import DoesNotFit, NotFound, NotReady
 from vnpu.model.host import Host
 from vnpu.model.plan import Plan, State
 from vnpu.model.records import Card, Grant, Setup, Slice, key_of
+from vnpu.model.spec import SliceSpec
 from vnpu.model.units import parse_address, percent
 from vnpu.planner import claims, setups
 from vnpu.planner.draft import Draft
@@ -29,7 +30,7 @@ def templates(manager: Manager, name: str) -> list[dict[str, Any]]:
     draft = Draft(manager.observe(ask_libvirt=None), DRIVERS)
     card = find_card(draft, name)
     if not card.offers:
-        raise BadInput(f"The card '{name}' has no templates: it can be cut to any share and memory.")
+        return [_named_template(draft, card, *pair) for pair in draft.host.settings.all_templates.items()]
     rows: dict[tuple[str, str | None], dict[str, Any]] = {}
     for offer in card.offers:
         blank: dict[str, Any] = {
@@ -53,6 +54,13 @@ def templates(manager: Manager, name: str) -> list[dict[str, Any]]:
                 left[one.name] = left[one.name].less(grant)
                 row["fits"] += 1
     return list(rows.values())
+
+
+def _named_template(draft: Draft, card: Card, name: str, size: SliceSpec) -> dict[str, Any]:
+    (grant,), free = DRIVERS[card.driver].carve(card, size, card.memory, None), draft.free_on(card)
+    fits = min(free.share // grant.share, (free.memory or 0) // grant.memory, card.max_instances - draft.count_on(card))
+    row = {"name": name, "via": grant.via, "share": percent(grant.share), "memory": grant.memory}
+    return row | {"fits": max(fits, 0), "resources": {}, "problem": None}
 
 
 def set_vfs(manager: Manager, name: str, count: int | None) -> Plan:

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vnpu.drivers import guest
-from vnpu.host import machine
+from vnpu.host import kernel, machine
 from vnpu.host.daemons import PACKAGE_FOLDER
 from vnpu.manager.core import Manager
 from vnpu.model.domain import Domain
-from vnpu.model.errors import BadInput, NotFound, VnpuError
+from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
+from vnpu.model.plan import Step
 from vnpu.model.records import Card, Container, Slice, Vm, describe, key_of
 from vnpu.render import cdi
 from vnpu.runtimes import domains, podman
@@ -19,6 +20,8 @@ from vnpu.runtimes.guest import Guest
 from vnpu.wire import sockets
 from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET
 from vnpu.wire.window import Identity
+
+_REBOOT_TIMEOUT = 300
 
 
 def start_vm(manager: Manager, name: str) -> None:
@@ -28,11 +31,67 @@ def start_vm(manager: Manager, name: str) -> None:
         return
     manager.restore([key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == domain.uuid], strict=True)
     domains.start({"uri": manager.uri, "uuid": domain.uuid, "start": True})
+    for step in _set_up_steps(manager, domain):
+        manager.journal.do(key_of("vm", domain.name), step)
+
+
+def reboot_vm(manager: Manager, name: str) -> None:
+    """If it has containers, also wait for its guest, since they do not start by themselves."""
+    domain = _changeable(manager, name, must_run=True)
+    if manager.dry_run:
+        return
+    steps = [step for step in _set_up_steps(manager, domain) if step.args["order"]["spec"]["containers"]]
+    guest = Guest(manager.uri, domain.uuid)
+    before = guest.boot_id() if steps else None
+    domains.reboot(manager.uri, domain.uuid)
+
+    def is_back() -> bool:
+        with contextlib.suppress(VnpuError):
+            return guest.boot_id() not in (before, b"")
+        return False
+
+    for step in steps:
+        if not kernel.wait_until(is_back, _REBOOT_TIMEOUT, pause=2):
+            raise NotReady(f"The VM '{name}' is not back after {_REBOOT_TIMEOUT} s. See `vnpu console {name}`.")
+        manager.journal.do(key_of("vm", domain.name), step)
+
+
+def stop_gracefully(manager: Manager, name: str) -> None:
+    shut_down_vm(manager, name)
+    if not kernel.wait_until(lambda: not domains.named(manager.uri, name).running, _REBOOT_TIMEOUT, pause=1):
+        raise NotReady(f"The VM '{name}' has not shut down in {_REBOOT_TIMEOUT} s. Stop it yourself, and try again.")
+
+
+def set_autostart(manager: Manager, name: str, enabled: bool) -> bool:
+    """False if it was so already."""
+    domains.check_local(manager.uri)
+    uuid = domains.named(manager.uri, name).uuid
+    changes = domains.starts_with_host(manager.uri, uuid) != enabled
+    if changes and not manager.dry_run:
+        domains.set_autostart(manager.uri, uuid, enabled)
+    return changes
+
+
+def undefine_vm(manager: Manager, name: str, with_disk: bool) -> None:
+    domains.check_local(manager.uri)
+    domain = domains.named(manager.uri, name)
+    ours = [vm for vm in manager.records(Vm) if vm.uuid == domain.uuid and not vm.spec.existing]
+    if domain.running:
+        raise VnpuError(f"The VM '{domain.name}' is {domain.state}, and would keep using its slices. Stop it first.")
+    if with_disk and not ours:
+        raise BadInput(f"vnpu did not create the disks of '{domain.name}', and leaves them alone. Use virsh for that.")
+    if with_disk:
+        manager.delete([key_of("vm", ours[0].name)])
+    elif not manager.dry_run:
+        domains.undefine({"uri": manager.uri, "uuid": domain.uuid}, None)
+        manager.recover()
+
+
+def _set_up_steps(manager: Manager, domain: Domain) -> list[Step]:
     resource = manager.ledger.resources().get(key_of("vm", domain.name))
-    if resource is not None and isinstance(resource.record, Vm) and resource.record.uuid == domain.uuid:
-        for step in resource.steps:
-            if step.action == "vm.guest":
-                manager.journal.do(resource.key, step)
+    if resource is None or not isinstance(resource.record, Vm) or resource.record.uuid != domain.uuid:
+        return []
+    return [step for step in resource.steps if step.action == "vm.guest" and step.args["order"]]
 
 
 def shut_down_vm(manager: Manager, name: str) -> None:
@@ -52,8 +111,8 @@ def start_container(manager: Manager, name: str) -> None:
     podman.start(manager.record(Container, name).podman_name)
 
 
-def guest_of(manager: Manager, name: str) -> Guest:
-    return Guest(manager.uri, _changeable(manager, name, must_run=True).uuid)
+def guest_of(manager: Manager, name: str, patience: float | None = None) -> Guest:
+    return Guest(manager.uri, _changeable(manager, name, must_run=True).uuid, patience)
 
 
 def locate_container(manager: Manager, name: str, vm_name: str | None) -> Container | Guest:

@@ -1,13 +1,13 @@
 """Cards, slices and containers as they stand. The keys of these rows are public JSON fields."""
 
-import logging
 import os
 from typing import Any
 
 from vnpu.drivers import DRIVERS
+from vnpu.manager import guest_reports
 from vnpu.manager.core import Manager
 from vnpu.model.driver import Reading
-from vnpu.model.errors import NotFound, VnpuError
+from vnpu.model.errors import NotFound
 from vnpu.model.host import Host
 from vnpu.model.plan import Resource, State
 from vnpu.model.records import Card, Container, Setup, Slice, Vm, describe, key_of
@@ -19,7 +19,6 @@ from vnpu.planner.draft import Draft
 from vnpu.runtimes import domains, podman
 from vnpu.runtimes.guest import Guest
 
-log = logging.getLogger(__name__)
 Row = dict[str, Any]
 _USAGE = ("sessions", "busy_seconds", "memory_used", "worker_pid", "worker_failures", "last_failure")
 
@@ -176,24 +175,28 @@ def vms(manager: Manager) -> list[Row]:
     ours = {r.record.uuid: r.needs for r in resources if isinstance(r.record, Vm)}
     return [
         {"name": domain.name, "uuid": domain.uuid, "state": domain.state, "managed": domain.uuid in ours}
-        | {"slices": [key.partition("/")[2] for key in ours.get(domain.uuid, ())]}
+        | {"slices": [key.partition("/")[2] for key in ours.get(domain.uuid, ()) if key.startswith("slice/")]}
         for domain in domains.list_all(manager.uri)
     ]
+
+
+def vm_info(manager: Manager, name: str) -> Row:
+    uuid = domains.named(manager.uri, name).uuid
+    (row,) = (row for row in vms(manager) if row["uuid"] == uuid)
+    return domains.info(manager.uri, uuid) | row | {"addresses": domains.addresses(manager.uri, uuid)}
 
 
 def containers(manager: Manager, vm_name: str | None = None) -> list[Row]:
     """Those of one VM, or those of this machine and of every VM whose spec has any."""
     if vm_name is not None:
-        return _guest_containers(manager.uri, domains.named(manager.uri, vm_name).uuid, vm_name)
+        return guest_reports.containers(
+            Guest(manager.uri, domains.named(manager.uri, vm_name).uuid, guest_reports.PATIENCE)
+        )
     own = manager.records(Container)
     listing = podman.listing() if own else {}
     rows = [_container(container, listing.get(container.podman_name, {})) for container in own]
-    for vm in manager.records(Vm):
-        try:
-            rows += _guest_containers(vm.uri, vm.uuid, vm.name) if vm.spec.containers else []
-        except VnpuError as error:
-            log.warning("Cannot list the containers of '%s': %s", vm.name, error)
-    return rows
+    with_containers = [vm for vm in manager.records(Vm) if vm.spec.containers]
+    return rows + (guest_reports.containers_of_all(with_containers) if with_containers else [])
 
 
 def _container(container: Container, found: Row) -> Row:
@@ -205,13 +208,6 @@ def _container(container: Container, found: Row) -> Row:
         "exit_code": found.get("ExitCode") if found.get("Exited") else None,
         "podman_name": container.podman_name,
     }
-
-
-def _guest_containers(uri: str, uuid: str, vm_name: str) -> list[Row]:
-    guest = Guest(uri, uuid)
-    keys = ("name", "slice", "state", "exit_code", "podman_name")
-    rows = guest.report("container-list") if guest.running else []
-    return [{"vm": vm_name} | {key: row.get(key) for key in keys} for row in rows]
 
 
 def tree(manager: Manager) -> list[Row]:

@@ -10,10 +10,9 @@ from vnpu.manager.core import Manager
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.plan import State
 from vnpu.model.records import Slice, Vm, is_vm
-from vnpu.render.cdi import STATE_FILE
 from vnpu.runtimes import domains
 from vnpu.runtimes.guest import Guest
-from vnpu.wire.sockets import DEVICES_FOLDER
+from vnpu.wire.sockets import DEVICES_FOLDER, STATE_FILE
 
 log = logging.getLogger(__name__)
 NAMESPACE = "urn:vnpu:health:1"

@@ -1,5 +1,6 @@
 """Where things live. Two state folders share nothing but the cache."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,9 @@ class Layout:
 
     def vm_folder(self, name: str) -> Path:
         return self.vm_files / f"vnpu-{self.id}-{name}"
+
+    def image_folder(self, name: str) -> Path:
+        return self.vm_files / f"vnpu-{self.id}.image-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
     def podman_name(self, name: str) -> str:
         return f"vnpu-{name}" if self.is_default else f"vnpu-{self.id}-{name}"

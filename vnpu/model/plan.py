@@ -26,6 +26,7 @@ class Action:
 
     `observe` gives the state that `do` will replace. It is stored first, and handed to `undo`.
     `holds` says whether a step on real hardware is still done, as it may not be after a reboot.
+    One that `waits` for a guest is its resource's last, and has no undo. A plan does those last, side by side.
     """
 
     summary: str
@@ -33,6 +34,7 @@ class Action:
     undo: Callable[[Args, Any], None] = _nothing
     observe: Callable[[Args], Any] = _nothing
     holds: Callable[[Args], bool] = lambda _: True
+    waits: bool = False
 
 
 class State(StrEnum):
@@ -89,6 +91,7 @@ class Plan:
     warnings: tuple[str, ...] = ()
     explanation: tuple[str, ...] = ()  # Lines that say why each placement won.
     previews: tuple[Preview, ...] = ()
+    replaced: tuple[Resource, ...] = ()  # What it updates, as that was.
 
     @property
     def changes(self) -> list[tuple[str, Resource]]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from vnpu.model import transports
+from vnpu.model.catalog import DiskImage, Flavor, Keypair
 from vnpu.model.engines import Engine
 from vnpu.model.offer import Offer
 from vnpu.model.placement import Placement
@@ -117,9 +118,18 @@ class Container:
     podman_name: str
 
 
-Record = Card | Setup | Slice | Vm | Container
+Record = Flavor | DiskImage | Keypair | Card | Setup | Slice | Vm | Container
 # In the order of creation: each kind may need those before it.
-RECORD_TYPES: dict[str, type[Record]] = {"card": Card, "setup": Setup, "slice": Slice, "vm": Vm, "container": Container}
+RECORD_TYPES: dict[str, type[Record]] = {
+    "flavor": Flavor,
+    "image": DiskImage,
+    "keypair": Keypair,
+    "card": Card,
+    "setup": Setup,
+    "slice": Slice,
+    "vm": Vm,
+    "container": Container,
+}
 
 
 def key_of(kind: str, name: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from vnpu.model.spec import DeviceMatch, SliceSpec
 from vnpu.model.transports import DEFAULT_PCI_ID
+from vnpu.model.units import WHOLE
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,18 @@ class Candidate:
 Rule = Callable[[Candidate], float | str]
 
 
+_PARTS = {"whole": 1, "half": 2, "quarter": 4, "eighth": 8}
+BUILT_IN_TEMPLATES = {name: SliceSpec("", share=WHOLE // parts) for name, parts in _PARTS.items()}
+
+
+@dataclass(frozen=True)
+class Fleet:
+    placement: str  # The URL of OpenStack Placement.
+    uri: str | None = None  # By which others reach this host. One that only gives orders has none.
+    token_file: str | None = None
+    cpu_ratio: int = 4  # Shared vCPUs for each CPU.
+
+
 @dataclass(frozen=True)
 class Settings:
     reserved_cpus: tuple[int, ...] = ()
@@ -34,3 +47,9 @@ class Settings:
     resources: dict[str, SliceSpec] = field(default_factory=dict)  # What one unit of each class is.
     emulator: str | None = None  # For new VMs of the host's own architecture.
     pci_id: str = DEFAULT_PCI_ID  # Of a vNPU over vfio-user.
+    templates: dict[str, SliceSpec] = field(default_factory=dict)
+    fleet: Fleet | None = None
+
+    @property
+    def all_templates(self) -> dict[str, SliceSpec]:
+        return BUILT_IN_TEMPLATES | self.templates

@@ -99,10 +99,32 @@ class Tuning:
     affinity: str | None = None
 
 
+@dataclass(frozen=True)
+class Network:
+    kind: str  # "network" for one of libvirt's, or "bridge".
+    name: str
+    mac: str | None = None
+
+
+@dataclass(frozen=True)
+class CloudInit:
+    user_data: str = ""  # In base64, since it may be compressed.
+    ssh_keys: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ServerOrigin:
+    """The names of what `server-create` made a VM from."""
+
+    flavor: str
+    image: str
+    keypair: str | None = None
+
+
 # The fields of a VmSpec that say how a new domain is built, and so cannot apply to one that exists.
 NEW_ONLY = (
     *("image", "kernel", "initrd", "cmdline", "firmware", "arch", "virt_type", "emulator"),
-    *("iothreads", "iommu", "agent", "start", "files", "containers"),
+    *("iothreads", "iommu", "agent", "start", "files", "containers", "disk", "networks", "cloud_init"),
 )
 
 
@@ -140,6 +162,10 @@ class VmSpec:
     containers: tuple[ContainerSpec, ...] = ()
     emulator: str | None = None
     transport: str | None = None  # Of its vNPUs. None in a spec leaves the choice open, and in a record is ivshmem.
+    disk: int | None = None  # None is the image's own size.
+    networks: tuple[Network, ...] = ()
+    cloud_init: CloudInit | None = None
+    server: ServerOrigin | None = None
 
     @classmethod
     def untouched(cls, name: str) -> "VmSpec":

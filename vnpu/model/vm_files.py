@@ -7,6 +7,7 @@ from vnpu.model.spec import ContainerSpec, Image, Spec, VmSpec, Volume
 
 DISK = "disk.qcow2"
 PAYLOAD = "payload.squashfs"
+SEED = "seed.iso"
 KERNEL = "kernel"
 INITRD = "initrd"
 CONSOLE_LOG = "console.log"
@@ -16,6 +17,17 @@ PAYLOAD_MOUNT = "/run/vnpu/payload"
 CARGO_MOUNT = "/run/vnpu/cargo"
 GUEST_VOLUMES = "/var/lib/vnpu/volumes"
 GUEST_PROTOCOL = 1
+MAX_USER_DATA = 1 << 20
+# A shell script, run as root in the guest.
+INSTALL_PACKAGE = f"""
+set -e
+if [ ! -d {PAYLOAD_MOUNT}/package ]; then
+    disk=$(grep -lx {PAYLOAD_SERIAL} /sys/block/*/serial | cut -d/ -f4)
+    mkdir -p {PAYLOAD_MOUNT}
+    mount -t squashfs -o ro "/dev/$disk" {PAYLOAD_MOUNT}
+fi
+sh {PAYLOAD_MOUNT}/package/install.sh
+"""
 
 
 def cargo_name(source: str) -> str:

@@ -4,20 +4,20 @@ The modules about VMs are imported on first use, since they need lxml and a gues
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 
 from vnpu.model.driver import Driver
+from vnpu.model.errors import BadInput
 from vnpu.model.host import Host
 from vnpu.model.plan import Plan, Resource
-from vnpu.model.records import Card, Setup, Slice, Vm, key_of
-from vnpu.model.spec import SliceSpec, Spec
+from vnpu.model.records import Card, Setup, Slice, Vm, describe, key_of
+from vnpu.model.spec import SliceSpec, Spec, VmSpec
 from vnpu.planner import setups
 from vnpu.planner.capacity import check_capacity
 from vnpu.planner.card_choice import choose_types
 from vnpu.planner.cards import put_card
 from vnpu.planner.containers import put_container
 from vnpu.planner.draft import Draft
-from vnpu.planner.flavor import with_counted_slices
+from vnpu.planner.flavor import with_plain_slices
 from vnpu.planner.sharing import check_policies
 from vnpu.planner.slices import put_slice, resize
 
@@ -46,7 +46,7 @@ def plan_apply(
 ) -> Plan:
     """What makes the host match the spec. With `prune`, what it made and no longer names goes."""
     draft = Draft(host, drivers, spec.origin, explain)
-    spec = replace(spec, vms=tuple(with_counted_slices(vm, host.settings) for vm in spec.vms))
+    spec = with_plain_slices(spec, host.settings)
     if prune and spec.origin is not None:
         named = {*keys_named(spec), *(key_of("slice", wanted.name) for wanted, _ in slices_named(spec))}
         _remove(draft, [key for key, old in host.resources.items() if old.origin == spec.origin and key not in named])
@@ -83,6 +83,26 @@ def plan_resize(host: Host, drivers: Mapping[str, Driver], name: str, change: Ca
             from vnpu.planner.vms import check_containers
 
             check_containers(draft, vm.spec)
+    return draft.plan()
+
+
+def plan_remake(host: Host, drivers: Mapping[str, Driver], vm: VmSpec) -> Plan:
+    """Give one VM another spec. Those of its own slices that this does not name go."""
+    from vnpu.planner.vms import put_vm
+
+    draft, (vm,) = Draft(host, drivers), with_plain_slices(Spec(vms=(vm,)), host.settings).vms
+    own = {one.name for one in draft.slices_of(key_of("vm", vm.name)) if not one.lent}
+    _remove(draft, [key_of("slice", name) for name in own - {wanted.name for wanted in vm.slices}])
+    put_vm(draft, vm, prune=True)
+    return finish(draft)
+
+
+def plan_entry(host: Host, drivers: Mapping[str, Driver], entry: Resource) -> Plan:
+    """Add a flavor, an image or a keypair."""
+    draft = Draft(host, drivers)
+    if draft.find(type(entry.record), entry.record.name) is not None:
+        raise BadInput(f"The {describe(entry.key)} exists already. Choose another name, or delete it.")
+    draft.put(entry)
     return draft.plan()
 
 

@@ -131,6 +131,7 @@ class Draft:
             warnings=tuple(dict.fromkeys(self.warnings)),
             explanation=tuple(self.explanation),
             previews=tuple(self.previews),
+            replaced=tuple(before[key] for key in self._wanted if key in before),
         )
 
     def _enter(self, resource: Resource) -> None:

@@ -1,25 +1,49 @@
-"""Nova's counts of devices, turned into slices."""
+"""Nova's counts of devices, and the host's named templates, turned into plain slices."""
 
 import re
 from dataclasses import replace
 
 from vnpu.model.errors import BadInput
 from vnpu.model.settings import Settings
-from vnpu.model.spec import DeviceMatch, SliceSpec, VmSpec
+from vnpu.model.spec import ContainerSpec, DeviceMatch, SliceSpec, Spec, VmSpec
 from vnpu.model.units import parse_name
 
 _PCI_CLASS = re.compile(r"CUSTOM_PCI_([0-9A-F]{4})_([0-9A-F]{4})")  # Nova's class for a device that is given none.
 
 
-def with_counted_slices(vm: VmSpec, settings: Settings) -> VmSpec:
+def with_plain_slices(spec: Spec, settings: Settings) -> Spec:
+    def containers(wanted: tuple[ContainerSpec, ...]) -> tuple[ContainerSpec, ...]:
+        return tuple(replace(one, slice=one.slice and sized(one.slice, settings)) for one in wanted)
+
+    def slices(wanted: tuple[SliceSpec, ...]) -> tuple[SliceSpec, ...]:
+        return tuple(sized(one, settings) for one in wanted)
+
+    vms = [_with_counted_slices(vm, settings) for vm in spec.vms]
+    vms = [replace(vm, slices=slices(vm.slices), containers=containers(vm.containers)) for vm in vms]
+    return replace(spec, slices=slices(spec.slices), vms=tuple(vms), containers=containers(spec.containers))
+
+
+def sized(wanted: SliceSpec, settings: Settings) -> SliceSpec:
+    """Any other template is a real card's own."""
+    named = wanted.template and settings.all_templates.get(wanted.template)
+    if not named:
+        return wanted
+    if wanted.share is not None or wanted.memory:
+        raise BadInput(f"The template '{wanted.template}' is a size already. Leave out the share and the memory.")
+    return replace(wanted, template=None, share=named.share, memory=named.memory)
+
+
+def _with_counted_slices(vm: VmSpec, settings: Settings) -> VmSpec:
     units = [(name, count, _alias(name, settings)) for name, count in vm.aliases.items()]
     units += [(name, count, _resource(name, settings)) for name, count in vm.resources.items() if count]
+    unnamed = [one for one in vm.slices if not one.name]
+    units += [("vnpu", len(unnamed), unit) for unit in unnamed[:1]]
     counted = [
         replace(unit, name=parse_name(re.sub(r"[^A-Za-z0-9_.-]", "_", f"{vm.name}-{name.lower()}-{number}")))
         for name, count, unit in units
         for number in range(count)
     ]
-    return replace(vm, slices=(*vm.slices, *counted), aliases={}, resources={})
+    return replace(vm, slices=(*(one for one in vm.slices if one.name), *counted), aliases={}, resources={})
 
 
 def _alias(name: str, settings: Settings) -> SliceSpec:

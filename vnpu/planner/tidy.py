@@ -46,7 +46,7 @@ def has_claims(resource: Resource) -> bool:
     return (
         isinstance(vm, Vm)
         and resource.state == State.READY
-        and bool(vm.placement or vm.spec.existing or resource.needs)
+        and bool(vm.placement or vm.spec.existing or _images_of(resource) != resource.needs)
     )
 
 
@@ -66,5 +66,11 @@ def plan_orphans(host: Host, drivers: Mapping[str, Driver], gone: Iterable[Resou
             draft.remove(resource.key)
         else:
             steps = tuple(Step(s.action, {k: _NO_DOMAIN.get(k, v) for k, v in s.args.items()}) for s in resource.steps)
-            draft.revise(Resource(replace(vm, placement=None, spec=replace(vm.spec, slices=(), containers=())), steps))
+            vm = replace(vm, placement=None, spec=replace(vm.spec, slices=(), containers=()))
+            draft.revise(Resource(vm, steps, _images_of(resource)))
     return draft.plan()
+
+
+def _images_of(resource: Resource) -> tuple[str, ...]:
+    """Its disk rests on these for as long as that is kept."""
+    return tuple(key for key in resource.needs if key.startswith("image/"))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vnpu.model.catalog import DiskImage
 from vnpu.model.codec import to_plain
 from vnpu.model.domain import Device, Domain, Facts, Fitting
 from vnpu.model.errors import BadInput, VnpuError
@@ -10,11 +11,12 @@ from vnpu.model.plan import Preview, Resource, State, Step
 from vnpu.model.records import Slice, Vm, key_of
 from vnpu.model.topology import LOCAL_DISTANCE, Topology, is_vfio
 from vnpu.model.transports import VFIO_USER
+from vnpu.model.units import format_size
 from vnpu.planner import audit, pools
 from vnpu.planner.claims import Claims
 from vnpu.planner.draft import Draft
 from vnpu.planner.request import Request, make_request
-from vnpu.planner.vms import base_facts
+from vnpu.planner.vms import BOOT_FILES, base_facts
 from vnpu.render import edit, facts
 
 _SPARE_PORTS = 2
@@ -55,11 +57,13 @@ def _fit(draft: Draft, vm: Vm) -> None:
         vm = replace(vm, placement=pools.with_pools(draft, Claims(draft, key, vm.uuid), request, vm.placement))
     fitting = _fitting(draft, vm, request, slices, base, domain)
     steps = tuple(_completed(step, fitting) for step in draft.resource(key).steps)
-    resource = Resource(vm, steps, tuple(key_of("slice", granted.name) for granted in slices))
+    images = [draft.require(DiskImage, one.name) for one in draft.records(DiskImage) if one.path == vm.spec.image]
+    needed: list[Slice | DiskImage] = [*slices, *images]
+    resource = Resource(vm, steps, tuple(key_of(one.kind, one.name) for one in needed))
     old = draft.host.resources.get(key)
     if draft.host.hypervisor.is_preview or old is None or old.steps != steps:
         if old is not None and not draft.host.hypervisor.is_preview:
-            _check_update(vm, domain, {step.action for step in steps if step not in old.steps})
+            _check_update(vm, old, domain, {step.action for step in steps if step not in old.steps})
         _preview(draft, vm, domain, fitting, next(step.args["skeleton"] for step in steps if "skeleton" in step.args))
     draft.revise(resource)
 
@@ -136,9 +140,15 @@ def _distances(topology: Topology, placement: Placement | None) -> tuple[tuple[i
     )
 
 
-def _check_update(vm: Vm, domain: Domain | None, changed: set[str]) -> None:
+def _check_update(vm: Vm, old: Resource, domain: Domain | None, changed: set[str]) -> None:
     if "vm.disk" in changed:
-        raise VnpuError(f"Another image or kernel would discard the disk of the VM '{vm.name}'. Delete it first.")
+        before = old.steps[0].args
+        if any(getattr(vm.spec, name) != before[name] for name in BOOT_FILES):
+            raise VnpuError(f"Another image or kernel would discard the disk of the VM '{vm.name}'. Delete it first.")
+        if vm.spec.disk and vm.spec.disk < before.get("size", 0):
+            raise BadInput(f"The disk of the VM '{vm.name}' cannot shrink. Keep it at {format_size(before['size'])}.")
+        if domain is not None and domain.running:
+            raise VnpuError(f"The VM '{vm.name}' is running, so its disk cannot grow. Shut it down first.")
     if domain is not None and domain.running and "vm.payload" in changed:
         raise VnpuError(
             f"The VM '{vm.name}' is running, so the images and files carried into it cannot change. "

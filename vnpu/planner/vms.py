@@ -25,7 +25,7 @@ from vnpu.planner.slices import put_slice, settled_card
 from vnpu.render import edit, facts
 from vnpu.render.skeleton import skeleton
 
-_BOOT_FILES = ("image", "kernel", "initrd")
+BOOT_FILES = ("image", "kernel", "initrd")
 
 
 def put_vm(draft: Draft, spec: VmSpec, prune: bool = False, place_anew: bool = False) -> None:
@@ -160,7 +160,7 @@ def _settled(draft: Draft, spec: VmSpec, old: Vm | None) -> VmSpec:
     are_vnpus = [one.attachment.is_vnpu for one in draft.slices_of(key_of("vm", spec.name)) if not one.lent]
     # Behind an IOMMU the guest can use vfio-pci, which gives it the vNPU's interrupt. A real card would be slowed.
     iommu = spec.iommu and arch == "x86_64" and all(are_vnpus) and bool(are_vnpus or (old and old.spec.iommu))
-    has_work = bool(any(are_vnpus) or spec.files or spec.containers or (old and old.spec.agent))
+    has_work = bool(any(are_vnpus) or spec.files or spec.containers or spec.cloud_init or (old and old.spec.agent))
     agent = spec.image is not None and (has_work if spec.agent is None else spec.agent)
     virt_type = spec.virt_type or ("kvm" if host.hypervisor.kvm and arch == host.topology.arch else "qemu")
     emulator = spec.emulator or (host.settings.emulator if arch == host.topology.arch else None)
@@ -177,12 +177,15 @@ def _steps(host: Host, vm: Vm) -> tuple[Step, ...]:
     order = {"copies": to_plain(copies), "spec": to_plain(inner)} if spec.agent else None
     # A change of transport packs the payload again, whose guest package may be older than that transport.
     needs = {"transport": VFIO_USER} if spec.transport == VFIO_USER else {}
+    # Keys that have no value are left out, so that the steps of a VM from an earlier release stay as they are.
+    size = {"size": spec.disk} if spec.disk else {}
+    seed = {"seed": {"name": vm.name, "uuid": vm.uuid, **to_plain(spec.cloud_init)}} if spec.cloud_init else {}
     return (
-        Step("vm.disk", folder | {name: getattr(spec, name) for name in _BOOT_FILES}),
-        Step("vm.payload", folder | needs | {"cargo": to_plain(vm_files.cargo(spec)) if spec.agent else None}),
+        Step("vm.disk", folder | size | {name: getattr(spec, name) for name in BOOT_FILES}),
+        Step("vm.payload", folder | needs | seed | {"cargo": to_plain(vm_files.cargo(spec)) if spec.agent else None}),
         Step("vm.define", domain | {"skeleton": skeleton(spec, vm.uuid, path, host.hypervisor.relabels)}),
         Step("vm.start", domain | {"start": spec.start}),
-        Step("vm.guest", domain | {"order": order, "folder": str(path)}),
+        Step("vm.guest", domain | {"order": order, "folder": str(path)} | ({"cloud_init": True} if seed else {})),
     )
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from vnpu.wire.sockets import DEVICES_FOLDER
 
 RUNTIME_FOLDER = "/opt/vnpu/runtime"
-STATE_FILE = "state"  # In a slice's folder, where `vnpu watch` tells its owner of a failure.
 _VERSION = "0.5.0"  # Older engines refuse a version that they do not know.
 
 

@@ -1,11 +1,12 @@
 """The fixed part of a VM that vnpu creates: how it boots, and its ordinary devices."""
 
+import hashlib
 from pathlib import Path
 
 from lxml import etree
 
 from vnpu.model import vm_files
-from vnpu.model.spec import VmSpec
+from vnpu.model.spec import Network, VmSpec
 from vnpu.model.transports import VFIO_USER
 from vnpu.render.editor import Editor, append
 from vnpu.render.pci_bus import PciBus, append_address
@@ -29,6 +30,7 @@ def skeleton(spec: VmSpec, uuid: str, folder: Path, relabels: bool) -> str:
     virtio.append(append(devices, "controller", type="virtio-serial", index=0))
     append(append(devices, "serial", type="pty"), "log", file=folder / vm_files.CONSOLE_LOG, append="off")
     append(append(devices, "channel", type="unix"), "target", type="virtio", name="org.qemu.guest_agent.0")
+    virtio += [_interface(devices, network, f"{uuid}/{number}") for number, network in enumerate(spec.networks)]
     virtio.append(append(devices, "rng", model="virtio"))
     append(virtio[-1], "backend", "/dev/urandom", model="random")
     virtio.append(append(devices, "memballoon", model="virtio"))
@@ -42,6 +44,15 @@ def skeleton(spec: VmSpec, uuid: str, folder: Path, relabels: bool) -> str:
     return etree.tostring(domain, encoding="unicode") + "\n"
 
 
+def _interface(devices: Element, network: Network, identity: str) -> Element:
+    """libvirt would draw a new address whenever the domain is written anew."""
+    element = append(devices, "interface", type=network.kind)
+    append(element, "mac", address=network.mac or "52:54:00:" + hashlib.sha256(identity.encode()).digest()[:3].hex(":"))
+    append(element, "source", **{network.kind: network.name})
+    append(element, "model", type="virtio")
+    return element
+
+
 def _boot(domain: Element, spec: VmSpec, folder: Path) -> None:
     system = append(domain, "os")
     if spec.firmware == "efi" or (spec.arch == "aarch64" and not spec.kernel):
@@ -52,6 +63,10 @@ def _boot(domain: Element, spec: VmSpec, folder: Path) -> None:
         if spec.initrd:
             append(system, "initrd", folder / vm_files.INITRD)
         append(system, "cmdline", f"{spec.cmdline}{' intel_iommu=on' if spec.iommu else ''}".strip())
+    if spec.cloud_init:  # So that cloud-init tries no other data source, and no metadata address.
+        about = append(append(domain, "sysinfo", type="smbios"), "system")
+        append(about, "entry", "ds=nocloud").set("name", "serial")
+        append(system, "smbios", mode="sysinfo")
 
 
 def _processor(domain: Element, spec: VmSpec) -> None:
@@ -87,4 +102,7 @@ def _disks(devices: Element, spec: VmSpec, folder: Path, relabels: bool) -> list
         disks.append(disk(vm_files.PAYLOAD, "raw", "vdb"))
         append(disks[-1], "readonly")
         append(disks[-1], "serial", vm_files.PAYLOAD_SERIAL)
+    if spec.cloud_init:
+        disks.append(disk(vm_files.SEED, "raw", "vdc"))
+        append(disks[-1], "readonly")
     return disks

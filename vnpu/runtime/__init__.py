@@ -6,6 +6,7 @@ outputs = InferenceSession("model.onnx").run(None, {"x": x})
 """
 
 from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
+from vnpu.runtime.query import slice_info
 from vnpu.runtime.replica import DeviceTensor
 from vnpu.runtime.session import InferenceSession, ModelMetadata, NodeArg
 
@@ -19,4 +20,5 @@ __all__ = [
     "NotFound",
     "NotReady",
     "VnpuError",
+    "slice_info",
 ]

@@ -209,3 +209,49 @@ def shut_down(uri: str, uuid: str) -> None:
 def xml_of(uri: str, uuid: str, inactive: bool) -> str:
     with explained("read the domain"):
         return str(require(uri, uuid).XMLDesc(bindings().VIR_DOMAIN_XML_INACTIVE if inactive else 0))
+
+
+def reboot(uri: str, uuid: str) -> None:
+    with explained("reboot the VM"):
+        require(uri, uuid).reboot()
+
+
+def starts_with_host(uri: str, uuid: str) -> bool:
+    with explained("read the domain"):
+        return bool(require(uri, uuid).autostart())
+
+
+def set_autostart(uri: str, uuid: str, enabled: bool) -> None:
+    with explained("set the domain's autostart"):
+        require(uri, uuid).setAutostart(enabled)
+
+
+def info(uri: str, uuid: str) -> dict[str, Any]:
+    """What `virsh dominfo` shows."""
+    domain = require(uri, uuid)
+    with explained("read the domain"):
+        state, most_memory, memory, vcpus, nanoseconds = domain.info()
+        running = domain.isActive()
+        return {
+            "id": domain.ID() if running else None,
+            "name": domain.name(),
+            "uuid": uuid,
+            "state": _STATES[state],
+            "vcpus": vcpus,
+            "cpu_seconds": nanoseconds / 1e9 if running else None,
+            "max_memory": most_memory << 10,
+            "memory": memory << 10,
+            "persistent": bool(domain.isPersistent()),
+            "autostart": bool(domain.autostart()),
+            "managed_save": bool(domain.hasManagedSaveImage()),
+        }
+
+
+def addresses(uri: str, uuid: str) -> list[str]:
+    """Those that libvirt's networks have leased it, or else that the host has seen on a bridge."""
+    libvirt, domain = bindings(), require(uri, uuid)
+    for source in (libvirt.VIR_DOMAIN_INTERFACE_ADDRESSES_SRC_LEASE, libvirt.VIR_DOMAIN_INTERFACE_ADDRESSES_SRC_ARP):
+        with contextlib.suppress(libvirt.libvirtError):
+            if found := [one["addr"] for nic in domain.interfaceAddresses(source).values() for one in nic["addrs"]]:
+                return found
+    return []

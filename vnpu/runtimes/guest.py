@@ -7,6 +7,8 @@ import base64
 import binascii
 import contextlib
 import json
+import logging
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,19 +24,14 @@ from vnpu.wire.documents import Document, field
 
 _REPLY_TIMEOUT = 30
 _BOOT_TIMEOUT = 300
+_CLOUD_BOOT_TIMEOUT = 1200  # Its agent is installed late in its first boot, perhaps beside many others.
 _SET_UP_TIMEOUT = 1800  # It may load large container images.
 _COMMAND_TIMEOUT = 180
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_BOOTSTRAP = f"""
-set -e
-if [ ! -d {vm_files.PAYLOAD_MOUNT}/package ]; then
-    disk=$(grep -lx {vm_files.PAYLOAD_SERIAL} /sys/block/*/serial | cut -d/ -f4)
-    mkdir -p {vm_files.PAYLOAD_MOUNT}
-    mount -t squashfs -o ro "/dev/$disk" {vm_files.PAYLOAD_MOUNT}
-fi
-sh {vm_files.PAYLOAD_MOUNT}/package/install.sh
-exec vnpu agent-set-up
-"""
+_BOOTSTRAP = vm_files.INSTALL_PACKAGE + "exec vnpu agent-set-up"
+_CLOUD_INIT_FAILED = 1
+_TELL_EVERY = 30
+log = logging.getLogger(__name__)
 
 
 class Finished(NamedTuple):
@@ -45,7 +42,10 @@ class Finished(NamedTuple):
 
 
 class Guest:
-    def __init__(self, uri: str, uuid: str) -> None:
+    def __init__(self, uri: str, uuid: str, patience: float | None = None) -> None:
+        """With `patience`, all that is asked of it must be answered within so many seconds."""
+        self._patience = patience
+        self._deadline = math.inf if patience is None else time.monotonic() + patience
         self._domain = domains.require(uri, uuid)
         self.name = str(self._domain.name())
 
@@ -54,12 +54,21 @@ class Guest:
         with domains.explained("read the VM's state"):
             return bool(self._domain.isActive())
 
-    def wait_for_boot(self, console_log: Path) -> None:
+    def wait_for_boot(self, console_log: Path, timeout: float = _BOOT_TIMEOUT) -> None:
         import tenacity
+
+        started, told = time.monotonic(), 0
+
+        def tell_progress(_: object) -> None:
+            nonlocal told
+            if time.monotonic() - started > told + _TELL_EVERY:
+                told += _TELL_EVERY
+                log.info("VM '%s': booting for %d s; its console is in %s", self.name, told, console_log)
 
         patience = tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda error: isinstance(error, NotReady) and self.running),
-            stop=tenacity.stop_after_delay(_BOOT_TIMEOUT),
+            stop=tenacity.stop_after_delay(timeout),
+            before_sleep=tell_progress,
             wait=tenacity.wait_fixed(0.5),
             reraise=True,
         )
@@ -73,6 +82,14 @@ class Guest:
                 f"The guest agent of '{self.name}' never answered. Install qemu-guest-agent in the image, or "
                 f"set `agent: false`. Its console ended: {tools.last_lines(console or 'with nothing')}"
             ) from error
+
+    def wait_for_cloud_init(self) -> None:
+        """A failure is the user data's, and no reason to take the VM away from one who wants to look into it."""
+        if self.run(["cloud-init", "status", "--wait"], timeout=_SET_UP_TIMEOUT).status == _CLOUD_INIT_FAILED:
+            log.warning("cloud-init failed in the VM '%s'. See its /var/log/cloud-init-output.log.", self.name)
+
+    def boot_id(self) -> bytes:
+        return self.run(["cat", "/proc/sys/kernel/random/boot_id"], timeout=_REPLY_TIMEOUT).stdout
 
     def run(self, command: Sequence[str], stdin: bytes = b"", timeout: float | None = None) -> Finished:
         """Start a command as the guest's root, and poll until it ends."""
@@ -95,8 +112,8 @@ class Guest:
 
     def report(self, *arguments: str) -> list[Document]:
         """The rows of one of the guest's list commands."""
-        output = self.vnpu(*arguments, "--json").stdout
-        if len(output) > documents.MAX_DOCUMENT:
+        _, output, _, truncated = self.vnpu(*arguments, "--json")
+        if truncated or len(output) > documents.MAX_DOCUMENT:
             raise ProtocolError(f"The VM '{self.name}' sent a report of over 1MiB.")
         rows = field(documents.decode(b'{"rows":' + output + b"}"), "rows", list)
         for row in rows:
@@ -125,8 +142,11 @@ class Guest:
         import libvirt_qemu
 
         request = json.dumps({"execute": command, "arguments": arguments or {}})
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            raise NotReady(f"The guest of '{self.name}' has not finished answering in {self._patience:g} s.")
         try:
-            reply = libvirt_qemu.qemuAgentCommand(self._domain, request, _REPLY_TIMEOUT, 0)
+            reply = libvirt_qemu.qemuAgentCommand(self._domain, request, math.ceil(min(left, _REPLY_TIMEOUT)), 0)
         except domains.bindings().libvirtError as error:
             reason = _printable(str(error).encode()[:500])
             raise NotReady(f"The guest agent of '{self.name}' failed: {reason}. Is the VM up?") from error
@@ -138,7 +158,11 @@ def set_up(args: Args) -> None:
     if args["order"] is not None:
         guest = Guest(args["uri"], args["uuid"])
         if guest.running:
-            guest.wait_for_boot(Path(args["folder"], vm_files.CONSOLE_LOG))
+            is_cloud = args.get("cloud_init")
+            console = Path(args["folder"], vm_files.CONSOLE_LOG)
+            guest.wait_for_boot(console, _CLOUD_BOOT_TIMEOUT if is_cloud else _BOOT_TIMEOUT)
+            if is_cloud:
+                guest.wait_for_cloud_init()
             guest.set_up(args["order"] | {"ports": guest.ports_of(args["order"]["real"])})
 
 

@@ -54,8 +54,23 @@ ExecStart=/usr/local/bin/vnpu agent-start
 [Install]
 WantedBy=multi-user.target
 END
+    cat > "$root/etc/systemd/system/vnpu-channel.service" <<'END'
+[Unit]
+Description=vnpu's stand-in for qemu-guest-agent
+ConditionPathExists=!/usr/sbin/qemu-ga
+ConditionPathExists=!/usr/bin/qemu-ga
+ConditionPathExists=/dev/disk/by-id/virtio-vnpu-payload
+
+[Service]
+ExecStart=/usr/local/bin/vnpu agent-channel
+KillMode=process
+Restart=on-failure
+
+[Install]
+WantedBy=multi-user.target
+END
     mkdir -p "$root/etc/systemd/system/multi-user.target.wants"
-    ln -sf ../vnpu-agent.service "$root/etc/systemd/system/multi-user.target.wants/"
+    ln -sf ../vnpu-agent.service ../vnpu-channel.service "$root/etc/systemd/system/multi-user.target.wants/"
 fi
 
 cp "$here/digest" "$home/digest"

@@ -11,7 +11,7 @@ from vnpu.host import tools
 from vnpu.model import vm_files
 from vnpu.model.errors import BadInput, VnpuError
 from vnpu.model.plan import Args
-from vnpu.runtimes import guest_package, podman
+from vnpu.runtimes import guest_package, podman, seed
 
 # Uncompressed: it is read once, from a local disk, perhaps by an emulated CPU.
 _SQUASH = (
@@ -40,11 +40,16 @@ def make(args: Args) -> None:
     os.chown(folder, -1, args["owner"][1])
     folder.chmod(0o710)
     for name in (vm_files.KERNEL, vm_files.INITRD):
-        if args[name]:
+        if args[name] and not (folder / name).exists():
             shutil.copyfile(args[name], folder / name)
             _hand_over(folder / name, args["owner"])
-    if args["image"]:
-        _make_disk(Path(args["image"]), folder / vm_files.DISK, args["owner"])
+    disk = folder / vm_files.DISK
+    if args["image"] and not disk.exists():
+        _make_disk(Path(args["image"]), disk, args["owner"])
+    if "size" in args:  # It never shrinks, not even when a resize is rolled back.
+        now = json.loads(tools.run("qemu-img", "info", "-f", "qcow2", "--output=json", disk).stdout)["virtual-size"]
+        if args["size"] > now:
+            tools.run("qemu-img", "resize", "-f", "qcow2", disk, str(args["size"]))
 
 
 def remove(args: Args, _: None) -> None:
@@ -54,6 +59,7 @@ def remove(args: Args, _: None) -> None:
 
 def pack_payload(args: Args) -> None:
     payload = Path(args["folder"], vm_files.PAYLOAD)
+    _pack_seed(args, payload.with_name(vm_files.SEED))
     if args["cargo"] is None:
         payload.unlink(missing_ok=True)
         return
@@ -71,6 +77,16 @@ def pack_payload(args: Args) -> None:
         _squash(contents, Path(scratch, "payload"))
         _hand_over(Path(scratch, "payload"), args["owner"])
         Path(scratch, "payload").replace(payload)
+
+
+def _pack_seed(args: Args, path: Path) -> None:
+    if "seed" not in args:
+        path.unlink(missing_ok=True)
+        return
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        made = seed.write(args["seed"], args["cargo"] is not None, Path(scratch))
+        _hand_over(made, args["owner"])
+        made.replace(path)
 
 
 def _squash(source: Path, target: Path, *options: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,3 +47,19 @@ def serve_one(listener: socket.socket, handlers: Handlers) -> None:
         reply = documents.answer(handlers, request)
         with contextlib.suppress(OSError):
             peer.sendall(documents.encode(reply) + b"\n", socket.MSG_NOSIGNAL)
+
+
+def tell_one(listener: socket.socket, describe: Callable[[], Document]) -> None:
+    """For a slice's info socket. It reads nothing and never waits, since any tenant may connect."""
+    with contextlib.suppress(OSError), listener.accept()[0] as peer:
+        answer = documents.answer({"describe": lambda _: describe()}, {"op": "describe"})
+        peer.send(documents.encode(answer) + b"\n", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+def ask_about(folder: Path, timeout: float) -> Document:
+    """The other end of that. Raises OSError if nobody answers."""
+    with sockets.connect(folder / sockets.INFO_SOCKET, timeout) as peer, peer.makefile("rb") as lines:
+        reply = lines.readline(documents.MAX_DOCUMENT)
+    if not reply:
+        raise ConnectionResetError("it hung up")
+    return documents.checked(documents.decode(reply))

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SLICE_SOCKET = "slice.sock"
+INFO_SOCKET = "info.sock"  # Beside it. Whoever connects is sent one JSON object about the slice.
+STATE_FILE = "state"  # Beside it too, where `vnpu watch` tells its owner of a failure.
 # Where a guest's agent, and CDI in a container, put a folder for each slice that may be used.
 DEVICES_FOLDER = Path("/run/vnpu/devices")
 

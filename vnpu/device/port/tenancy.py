@@ -32,6 +32,7 @@ class Tenancy:
                 field(request, "leases", list), optional(request, "policy", str)
             ),
             "status": self._status,
+            "describe": lambda request: self._describe(optional(request, "slice", str)),
         }
         return documents.answer(handlers, request)
 
@@ -50,6 +51,10 @@ class Tenancy:
             raise NotFound(f"The device has no slice '{lease}'.") from error
         except OSError as error:
             raise NotReady("The card does not answer. Any vnpu command on the host starts it.") from error
+
+    def _describe(self, lease: str | None) -> Document:
+        self._set_leases(self._leases, self._policy)
+        return control.call(self._card_folder, "describe", name=lease_name(self._name, lease))
 
     def _set_leases(self, asked: Sequence[object], policy: str | None) -> None:
         leases = [

@@ -1,0 +1,78 @@
+"""The ledger's cards and slices as folders, files and links, for tools that read files. The names in it are public."""
+
+import contextlib
+import fcntl
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from vnpu.ledger.store import Ledger
+from vnpu.model.plan import State
+from vnpu.model.records import Card, Slice
+from vnpu.model.units import format_cpus, percent
+
+FOLDER = "tree"
+_LINK = "-> "
+Entries = dict[str, str]  # By path: a file's text, or a link's target.
+
+
+def update(state: Path, ledger: Ledger, cards: Callable[[], list[Card]]) -> None:
+    """Writes only what has changed, and nothing while the ledger has not. The stamp comes last, for a crash's sake."""
+    root, stamp_file, listing = state / FOLDER, state / f"{FOLDER}.stamp", state / f"{FOLDER}.json"
+    with stamp_file.open("a+") as stamp:
+        fcntl.flock(stamp, fcntl.LOCK_EX)
+        stamp.seek(0)
+        seen, version = stamp.read(), ledger.version_stamp()
+        if seen == version and root.exists():
+            return
+        stamp.truncate(0)
+        old: Entries = {}
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            old = json.loads(listing.read_text()) if seen and root.exists() else {}
+        if not old:
+            shutil.rmtree(root, ignore_errors=True)
+        slices = [
+            r.record for r in ledger.resources().values() if isinstance(r.record, Slice) and r.state != State.CREATING
+        ]
+        new = _entries(cards(), slices)
+        _write(root, old, new)
+        listing.write_text(json.dumps(new))
+        stamp.write(version)
+
+
+def _entries(cards: list[Card], slices: list[Slice]) -> Entries:
+    entries: dict[str, object] = {}
+    for card in cards:
+        facts = {name: getattr(card, name) for name in ("driver", "address", "numa_node", "policy", "max_instances")}
+        facts |= {"memory": card.memory or None, "cpus": format_cpus(card.cpus) or None}
+        entries |= {f"cards/{card.name}/{name}": value for name, value in facts.items()}
+    for one in slices:
+        grant, parent = one.grant, f"../{one.parent}" if one.parent else f"../../cards/{one.card}"
+        facts = {"share": f"{percent(grant.share):g}", "memory": grant.memory or None, "template": grant.template}
+        facts |= {"via": grant.via, "owner": one.owner, "device_api": one.attachment.kind, "path": one.attachment.path}
+        facts |= {"card": f"{_LINK}../../cards/{one.card}", "parent": _LINK + parent}
+        entries |= {f"slices/{one.name}/{name}": value for name, value in facts.items()}
+        entries[f"cards/{one.card}/slices/{one.name}"] = f"{_LINK}../../../slices/{one.name}"
+    return {path: str(value) for path, value in entries.items() if value is not None}
+
+
+def _write(root: Path, old: Entries, new: Entries) -> None:
+    for kind in ("cards", "slices"):
+        (root / kind).mkdir(parents=True, exist_ok=True)
+    for name in old.keys() - new.keys():
+        (root / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # A folder goes with its last entry.
+            for folder in Path(name).parents[:-2]:
+                (root / folder).rmdir()
+    unfinished = root.with_suffix(".part")
+    unfinished.unlink(missing_ok=True)
+    for name, content in new.items():
+        if old.get(name) != content:
+            if content.startswith(_LINK):
+                unfinished.symlink_to(content.removeprefix(_LINK))
+            else:
+                unfinished.write_text(content + "\n")
+                unfinished.chmod(0o444)
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            unfinished.replace(root / name)

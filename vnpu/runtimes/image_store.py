@@ -1,0 +1,48 @@
+"""vnpu's own copies of disk images, which nobody can change beneath the overlays that rest on them."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+from vnpu.host import tools
+from vnpu.model.errors import BadInput, VnpuError
+from vnpu.model.plan import Args
+
+IMAGE = "image.qcow2"
+_FORMATS = ("qcow2", "raw", "vmdk", "vdi", "vhdx", "vpc")
+
+
+def inspect(source: Path) -> tuple[str, int]:
+    """Its format, and the size of its disk.
+
+    A downloaded image could name a file of this host as a part of itself, and so carry that into a guest.
+    """
+    if not source.is_file():
+        raise BadInput(f"{source} is not a file. Name a qcow2 or raw disk image.")
+    try:
+        found = json.loads(tools.run("qemu-img", "info", "--output=json", source).stdout)
+    except VnpuError as error:
+        raise BadInput(f"{source} cannot be read as a disk image. {error}") from error
+    details = found.get("format-specific", {}).get("data", {})
+    others = {found.get("backing-filename"), details.get("data-file")}
+    others |= {extent["filename"] for extent in details.get("extents", ())}
+    if other := min(filter(None, others - {str(source)}), default=None):
+        raise BadInput(f"{source} rests on {other}. If you trust it, flatten it with `qemu-img convert` first.")
+    with source.open("rb") as file:
+        is_packed = file.read(6).startswith((b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04"))
+    if is_packed or found["format"] not in _FORMATS or not found["virtual-size"]:
+        raise BadInput(f"{source} is not a disk image. Unpack it if it is compressed; it may be {', '.join(_FORMATS)}.")
+    return found["format"], found["virtual-size"]
+
+
+def store(args: Args) -> None:
+    folder = Path(args["folder"])
+    folder.parent.mkdir(0o711, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    tools.run("qemu-img", "convert", "-f", args["format"], "-O", "qcow2", args["source"], folder / IMAGE)
+    for name, source in args["boot_files"].items():
+        shutil.copyfile(source, folder / name)
+    for path in (*folder.iterdir(), folder):
+        os.chown(path, -1, args["group"])
+        path.chmod(0o710 if path == folder else 0o440)
