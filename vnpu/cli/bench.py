@@ -5,7 +5,7 @@ import os
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import Target
+from vnpu.manager.target import Target
 from vnpu.model.errors import BadInput
 from vnpu.runtimes import domains
 

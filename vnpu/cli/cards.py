@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import Target, parsed_by
+from vnpu.cli.common import parsed_by
 from vnpu.manager import hardware, reports
+from vnpu.manager.target import Target
 from vnpu.model.engines import PROVIDERS, Engine
 from vnpu.model.errors import BadInput
 from vnpu.model.records import key_of

@@ -5,17 +5,14 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import click
 
-from vnpu.host import machine
-from vnpu.manager import Manager, changes
+from vnpu.manager import changes
 from vnpu.model import units, user_code
-from vnpu.model.layout import Layout
 from vnpu.model.plan import Plan
 from vnpu.model.records import describe, key_of
-from vnpu.model.settings import Settings
 from vnpu.sched import policies
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,29 +22,6 @@ dry_run = click.option("--dry-run", is_flag=True, help="Say what would change, a
 explain = click.option("--explain", is_flag=True, help="Say why each placement won over the others.")
 _SIZES = ("memory", "free_memory", "memory_used")
 _SHARES = ("share", "free_share", "share_of_card", "ceiling")
-
-
-class Target(NamedTuple):
-    layout: Layout
-    named_uri: str | None
-    settings_file: Path
-
-    @property
-    def uri(self) -> str:
-        return self.named_uri or machine.default_uri()
-
-    def manager(self, dry_run: bool = False, recover: bool = True) -> Manager:
-        manager = Manager(self.layout, self.named_uri, dry_run, self._settings)
-        if recover:
-            manager.recover()
-        return manager
-
-    def _settings(self) -> Settings:
-        if not self.settings_file.exists():
-            return Settings()
-        from vnpu.host.settings_file import load_settings
-
-        return load_settings(self.settings_file)
 
 
 def parsed_by(

@@ -5,9 +5,9 @@ import os
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import Target
 from vnpu.cli.vms import pass_on
 from vnpu.manager import lifecycle, reports
+from vnpu.manager.target import Target
 from vnpu.model.errors import BadInput
 from vnpu.runtimes import podman
 from vnpu.runtimes.guest import Guest

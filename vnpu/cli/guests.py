@@ -6,9 +6,9 @@ from pathlib import Path
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import Target
 from vnpu.host import vnpu_devices
 from vnpu.manager import Manager, reports
+from vnpu.manager.target import Target
 from vnpu.model.errors import BadInput
 from vnpu.wire import documents
 
@@ -72,3 +72,11 @@ def agent_set_up(target: Target) -> None:
     from vnpu.agent.set_up import set_up
 
     set_up(target.manager(), documents.decode(sys.stdin.buffer.read(documents.MAX_DOCUMENT)))
+
+
+@click.command("agent-channel", hidden=True)
+def agent_channel() -> None:
+    """In a guest without qemu-guest-agent: answer the host in its place."""
+    from vnpu.agent.channel import serve
+
+    serve()

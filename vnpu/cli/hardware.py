@@ -8,9 +8,9 @@ from pathlib import Path
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import Target
 from vnpu.host import kernel, tools
 from vnpu.manager import hardware
+from vnpu.manager.target import Target
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.plan import Plan, Resource
 from vnpu.model.records import describe

@@ -13,23 +13,8 @@ from typing import NoReturn
 import click
 
 from vnpu import __version__
+from vnpu.cli.index import MODULE_OF
 from vnpu.model.errors import NotReady, VnpuError
-
-# A command's module is imported only when it runs, so that start-up stays short.
-_COMMANDS = {
-    "cards": ("card-create", "card-delete", "card-info", "card-list", "card-set"),
-    "slices": ("slice-create", "slice-delete", "slice-info", "slice-list", "slice-resize", "slice-serve", "exec"),
-    "specs": ("apply", "delete", "domxml"),
-    "vms": ("list", "start", "shutdown", "destroy", "dumpxml", "guest-exec"),
-    "tuning": ("attach-slice", "detach-slice", "release", "vcpupin", "setvcpus", "setmem", "setcpushare", "check"),
-    "hardware": ("template-list", "host-mode", "card-disable", "card-enable", "restore", "watch", "install-units"),
-    "bench": ("bench",),
-    "node": ("nodeinfo",),
-    "containers": ("container-list", "container-logs", "container-start", "container-stop", "container-wait"),
-    "guests": ("agent-start", "agent-set-up", "guest-image", "guest-package", "private-qemu"),
-    "overview": ("demo", "doctor", "tree"),
-}
-_MODULE_OF = {command: module for module, commands in _COMMANDS.items() for command in commands}
 
 
 def _lacking(error: ModuleNotFoundError) -> str:
@@ -46,13 +31,13 @@ def _refusing(name: str, error: ModuleNotFoundError) -> click.Command:
 
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(_MODULE_OF)
+        return sorted(MODULE_OF)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULE_OF:
+        if cmd_name not in MODULE_OF:
             return None
         try:
-            members = vars(importlib.import_module(f"vnpu.cli.{_MODULE_OF[cmd_name]}")).values()
+            members = vars(importlib.import_module(f"vnpu.cli.{MODULE_OF[cmd_name]}")).values()
         except ModuleNotFoundError as error:  # So that `vnpu --help` works in a guest, which has only some libraries.
             return _refusing(cmd_name, error)
         return next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
@@ -95,8 +80,8 @@ def cli(
     verbose: bool,
 ) -> None:
     """Split accelerators, and hand the slices to VMs and containers."""
-    from vnpu.cli.common import Target
     from vnpu.host import machine
+    from vnpu.manager.target import Target
 
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import Row, Target, cell
+from vnpu.cli.common import Row, cell
 from vnpu.manager import node_report
+from vnpu.manager.target import Target
 from vnpu.model.units import format_cpus, format_size
 
 if TYPE_CHECKING:

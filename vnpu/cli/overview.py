@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import Row, Target, cell
+from vnpu.cli.common import Row, cell
 from vnpu.manager import reports
+from vnpu.manager.target import Target
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.transports import AUTO, TRANSPORTS
 

@@ -11,8 +11,9 @@ from typing import Any
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import Target, parsed_by
+from vnpu.cli.common import parsed_by
 from vnpu.manager import lifecycle, reports
+from vnpu.manager.target import Target
 from vnpu.model.errors import BadInput
 from vnpu.model.records import key_of
 from vnpu.model.spec import PRIORITIES, VIAS, Nic, SliceSpec, Spec

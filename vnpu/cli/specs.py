@@ -6,12 +6,13 @@ from pathlib import Path
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import Target
+from vnpu.cli.input_file import InputFile
 from vnpu.host import text_file
 from vnpu.host.spec_file import load_spec
 from vnpu.manager import changes
+from vnpu.manager.target import Target
 
-_spec_file = click.argument("spec", type=click.Path(path_type=Path))
+_spec_file = click.argument("spec", type=InputFile())
 
 
 @click.command("apply")
@@ -46,7 +47,7 @@ def delete(target: Target, spec: Path, dry_run: bool, as_json: bool) -> None:
 
 @click.command("domxml")
 @_spec_file
-@click.option("--base", type=click.Path(path_type=Path), metavar="FILE", help="Edit this domain XML, keeping the rest.")
+@click.option("--base", type=InputFile(), metavar="FILE", help="Edit this domain XML, keeping the rest.")
 @common.explain
 @click.option("--dry-run", "--diff", "diff", is_flag=True, help="Print only what the edit changes.")
 @click.pass_obj

@@ -7,9 +7,11 @@ from pathlib import Path
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import Target, parsed_by
+from vnpu.cli.common import parsed_by
+from vnpu.cli.input_file import InputFile
 from vnpu.host import text_file
 from vnpu.manager import changes, placement
+from vnpu.manager.target import Target
 from vnpu.model.domain import Fitting
 from vnpu.model.errors import BadInput, VnpuError
 from vnpu.model.plan import Plan
@@ -154,7 +156,7 @@ def setcpushare(target: Target, name: str, share: int, dry_run: bool, as_json: b
 
 @click.command("check")
 @click.argument("name", metavar="[VM]", required=False)
-@click.option("--file", type=click.Path(path_type=Path), help="Audit this domain XML instead, without libvirt.")
+@click.option("--file", type=InputFile(), help="Audit this domain XML instead, without libvirt.")
 @click.option("--fix", is_flag=True, help="Mend pins, memory binding and the PCI window. `release` undoes it.")
 @common.explain
 @common.dry_run

@@ -5,8 +5,8 @@ import sys
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import Target
 from vnpu.manager import lifecycle, reports
+from vnpu.manager.target import Target
 from vnpu.runtimes import domains
 from vnpu.runtimes.guest import Finished
 

@@ -16,6 +16,7 @@ _MARKS = {
 }
 # The files that came with a command from another host, by the paths that they have there.
 carried: dict[Path, bytes] = {}
+carried_from: dict[str, Path] = {}  # Those paths, by the arguments that named them.
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

@@ -1,0 +1,23 @@
+"""Which module holds each command. A module is imported only when its command runs, so that start-up stays short."""
+
+COMMANDS = {
+    "cards": ("card-create", "card-delete", "card-info", "card-list", "card-set"),
+    "slices": ("slice-create", "slice-delete", "slice-info", "slice-list", "slice-resize", "slice-serve", "exec"),
+    "specs": ("apply", "delete", "domxml"),
+    "vms": ("list", "start", "shutdown", "destroy", "dumpxml", "guest-exec"),
+    "tuning": ("attach-slice", "detach-slice", "release", "vcpupin", "setvcpus", "setmem", "setcpushare", "check"),
+    "hardware": ("template-list", "host-mode", "card-disable", "card-enable", "restore", "watch", "install-units"),
+    "catalog": (
+        *("flavor-create", "flavor-import", "flavor-list", "flavor-show", "flavor-set", "flavor-delete"),
+        *("image-create", "image-list", "image-show", "image-delete"),
+        *("keypair-create", "keypair-list", "keypair-show", "keypair-delete"),
+    ),
+    "servers": ("server-create", "server-list", "server-show", "server-resize", "server-delete"),
+    "fleet": ("fleet-publish", "fleet-list", "fleet-order", "remote-command"),
+    "bench": ("bench",),
+    "node": ("nodeinfo",),
+    "containers": ("container-list", "container-logs", "container-start", "container-stop", "container-wait"),
+    "guests": ("agent-start", "agent-set-up", "agent-channel", "guest-image", "guest-package", "private-qemu"),
+    "overview": ("demo", "doctor", "tree"),
+}
+MODULE_OF = {command: module for module, commands in COMMANDS.items() for command in commands}
