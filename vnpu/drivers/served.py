@@ -1,5 +1,6 @@
 """What the emulated card and a guest's vNPU share: a daemon that serves each slice as a socket."""
 
+import os
 import shutil
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -114,4 +115,5 @@ class ServedDriver:
         return Reading(details, {name: use for name, use in served.items() if name not in broken})
 
     def _attached(self, layout: Layout, granted: Slice) -> bool:
-        return layout.cdi_file(granted.name).exists()
+        # Every command asks this of every slice, and making a Path costs more than the look itself.
+        return os.access(f"{layout.cdi}/{layout.cdi_file_name(granted.name)}", os.F_OK)

@@ -53,6 +53,8 @@ class Ledger:
         """A ledger that is not `writable` creates nothing on disk. It is empty if there is none, or no folder."""
         self.path = (folder or Path(os.devnull)) / FILE_NAME
         self._parsed: dict[tuple[Any, ...], Resource] = {}
+        self._resources: dict[str, Resource] = {}
+        self._read_at: object = None
         with self._explained():
             if folder and writable:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -84,12 +86,16 @@ class Ledger:
             self._execute("COMMIT")
         finally:
             self._db.rollback()
+            self._read_at = None  # A rollback moves neither of the counters.
 
     def resources(self) -> dict[str, Resource]:
-        rows = self._execute("SELECT key, body, state, plan, problem FROM resources ORDER BY position")
-        # A command reads the ledger several times, and most rows stay the same.
-        self._parsed = {row: self._parsed.get(row) or _resource(*row) for row in rows}
-        return {row[0]: resource for row, resource in self._parsed.items()}
+        # A command reads the ledger several times. These count the changes of other connections, and of this one.
+        now = self._execute("PRAGMA data_version"), self._db.total_changes
+        if now != self._read_at:
+            rows = self._execute("SELECT key, body, state, plan, problem FROM resources ORDER BY position")
+            self._parsed = {row: self._parsed.get(row) or _resource(*row) for row in rows}
+            self._resources, self._read_at = {row[0]: resource for row, resource in self._parsed.items()}, now
+        return dict(self._resources)
 
     def version_stamp(self) -> str:
         """Differs whenever the resources do."""

@@ -25,7 +25,10 @@ class Layout:
         return "vnpu.local/slice" if self.is_default else f"vnpu.local/slice-{self.id}"
 
     def cdi_file(self, name: str) -> Path:
-        return self.cdi / f"vnpu-{self.id}-{name}.json"
+        return self.cdi / self.cdi_file_name(name)
+
+    def cdi_file_name(self, name: str) -> str:
+        return f"vnpu-{self.id}-{name}.json"
 
     def card_folder(self, name: str) -> Path:
         return self.run / "cards" / name
