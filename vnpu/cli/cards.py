@@ -35,7 +35,11 @@ def _engine_options(command: common.F) -> common.F:
         click.option(
             "--engine-option", "options", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="For its provider."
         ),
-        click.option("--preemption-level", type=click.IntRange(1, 3), help="[default: the engine's highest]"),
+        click.option(
+            "--preemption-level",
+            type=click.IntRange(1, 3),
+            help="How finely a call is interrupted.  [default: the engine's highest]",
+        ),
     )
     for option in reversed(options):
         command = option(command)
@@ -72,7 +76,7 @@ def create(target: Target, /, dry_run: bool, as_json: bool, **settings: Any) -> 
 
 
 @click.command("card-set")
-@click.argument("name")
+@click.argument("name", metavar="CARD")
 @click.option("--cpus", metavar="LIST", callback=parsed_by(parse_cpus), help="Another count restarts workers.")
 @click.option("--memory", metavar="SIZE", callback=parsed_by(parse_size), help="At least what its slices hold.")
 @common.policy_option("How slices share it:")
@@ -103,12 +107,16 @@ def change(target: Target, /, name: str, vfs: str | None, dry_run: bool, as_json
 
 
 @click.command("card-delete")
-@click.argument("name")
+@click.argument("name", metavar="CARD")
 @common.dry_run
 @common.as_json
 @click.pass_obj
 def delete(target: Target, name: str, dry_run: bool, as_json: bool) -> None:
-    """Remove an emulated card that has no slices."""
+    """Remove an emulated card that has no slices.
+
+    \b
+    vnpu card-delete npu0
+    """
     common.print_plan(target.manager(dry_run).delete([key_of("card", name)]), as_json, dry_run)
 
 
@@ -116,7 +124,11 @@ def delete(target: Target, name: str, dry_run: bool, as_json: bool) -> None:
 @common.as_json
 @click.pass_obj
 def list_cards(target: Target, as_json: bool) -> None:
-    """List the cards. In a guest, each vNPU is one."""
+    """List the cards. In a guest, each vNPU is one.
+
+    \b
+    vnpu card-list
+    """
     columns = (
         "name",
         "driver",
@@ -133,9 +145,13 @@ def list_cards(target: Target, as_json: bool) -> None:
 
 
 @click.command("card-info")
-@click.argument("name")
+@click.argument("name", metavar="CARD")
 @common.as_json
 @click.pass_obj
 def info(target: Target, name: str, as_json: bool) -> None:
-    """Show one card."""
+    """Show one card.
+
+    \b
+    vnpu card-info npu0 --json
+    """
     common.print_details(reports.one(reports.cards(target.manager()), "card", name), as_json)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from vnpu.manager import changes
+from vnpu.manager.guest_reports import PATIENCE
 from vnpu.model import units, user_code
 from vnpu.model.plan import Plan
 from vnpu.model.records import describe, key_of
@@ -20,7 +21,8 @@ Row = dict[str, Any]
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
 explain = click.option("--explain", is_flag=True, help="Say why each placement won over the others.")
-_SIZES = ("memory", "free_memory", "memory_used")
+_MOST_INDENTED_ROWS = 100  # More get a line each: Python indents JSON five times as slowly as it writes it.
+_SIZES = ("memory", "free_memory", "max_memory", "memory_used")
 _SHARES = ("share", "free_share", "share_of_card", "ceiling")
 
 
@@ -44,6 +46,14 @@ def policy_option(help_text: str, **more: Any) -> Callable[[F], F]:
     return click.option("--policy", callback=callback, help=f"{help_text} {choices}", **more)
 
 
+def guest_timeout(command: F) -> F:
+    seconds = click.FloatRange(0, 86400, min_open=True)
+    help_text = "Give up on a guest that has not answered by then."
+    return click.option(
+        "--timeout", type=seconds, default=PATIENCE, show_default=True, metavar="SECONDS", help=help_text
+    )(command)
+
+
 def show_progress() -> None:
     """Long commands name their steps to a person, without being asked."""
     if sys.stderr.isatty():
@@ -51,7 +61,10 @@ def show_progress() -> None:
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
+    if isinstance(value, list) and len(value) > _MOST_INDENTED_ROWS:
+        click.echo("[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n]")
+    else:
+        click.echo(json.dumps(value, indent=2))
 
 
 def print_plan(plan: Plan, json_wanted: bool, only_planned: bool) -> None:
@@ -79,6 +92,7 @@ def print_outcome(verb: str, subject: str, json_wanted: bool, only_planned: bool
         print_json({"changed": True})
     else:
         done = {"start": "Started", "stop": "Stopped", "destroy": "Destroyed", "shut down": "Shutting down"}
+        done |= {"reboot": "Rebooted", "undefine": "Undefined"}
         click.echo(f"{f'Would {verb}' if only_planned else done[verb]} {subject}")
 
 
@@ -86,13 +100,9 @@ def print_rows(rows: Sequence[Row], json_wanted: bool, *keys: str) -> None:
     if json_wanted:
         print_json(rows)
         return
-    from rich import box
-    from rich.table import Table
-
-    table = Table(*map(_label, keys), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        table.add_row(*(cell(key, row.get(key)) for key in keys))
-    print_drawing(table)
+    columns = [_padded([_label(key), *(cell(key, row.get(key)) for row in rows)]) for key in keys]
+    head, *lines = ("   ".join(cells) for cells in zip(*columns, strict=True))
+    click.echo("\n".join(line.rstrip() for line in (head, "-" * len(head), *lines)))
 
 
 def print_details(row: Row, json_wanted: bool) -> None:
@@ -114,12 +124,26 @@ def cell(key: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-    return "".join(filter(str.isprintable, text))  # It may have come from a guest.
+    return text if text.isprintable() else "".join(filter(str.isprintable, text))  # It may have come from a guest.
+
+
+def _padded(cells: list[str]) -> list[str]:
+    widths = [len(text) if text.isascii() else _width(text) for text in cells]
+    widest = max(widths)
+    return [text + " " * (widest - width) for text, width in zip(cells, widths, strict=True)]
+
+
+def _width(text: str) -> int:
+    """A Chinese character takes two of a terminal's columns."""
+    import unicodedata
+
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
 
 
 def _label(key: str) -> str:
     acronyms = {"cpus": "CPUs", "cdi": "CDI", "numa": "NUMA", "pid": "PID", "uuid": "UUID", "vm": "VM"}
     acronyms |= {"vcpu": "vCPU", "pci": "PCI", "id": "ID", "iommu": "IOMMU", "pcie": "PCIe"}
+    acronyms |= {"cpu": "CPU", "vcpus": "vCPUs"}
     label = " ".join(acronyms.get(word, word) for word in key.split("_"))
     return label[0].upper() + label[1:]
 

@@ -17,7 +17,11 @@ from vnpu.wire import documents
 @common.as_json
 @click.pass_obj
 def guest_image(target: Target, as_json: bool) -> None:
-    """Build a small Debian guest and a container root, unless they are cached, and say where they are."""
+    """Build a small Debian guest and a container root, unless they are cached, and say where they are.
+
+    \b
+    vnpu guest-image --json
+    """
     from vnpu.provision import images
 
     built = images.ensure(target.layout.cache, lambda message: click.echo(message, err=True))
@@ -31,6 +35,9 @@ def private_qemu(target: Target, arch: str | None) -> None:
     """Unpack a QEMU that has vfio-user, unless it is cached, and print its path. The system's is left alone.
 
     Name it as `emulator` in a VM's spec or in the host's settings. It gets no security updates.
+
+    \b
+    vnpu private-qemu
     """
     from vnpu.provision.private_qemu import ensure
 
@@ -57,7 +64,11 @@ def guest_package(folder: Path) -> None:
 @common.as_json
 @click.pass_obj
 def agent_start(target: Target, as_json: bool) -> None:
-    """In a guest: start the agent of each vNPU. Run it at boot, and after a hot-plug."""
+    """In a guest: start the agent of each vNPU. Run it at boot, and after a hot-plug.
+
+    \b
+    vnpu agent-start
+    """
     vnpu_devices.enable_all(target.layout.sysfs)
     manager = Manager(target.layout, target.uri)
     manager.journal.recover()

@@ -22,9 +22,10 @@ from vnpu.runtimes import domains
 @common.as_json
 @click.pass_obj
 def template_list(target: Target, card: str, as_json: bool) -> None:
-    """List a real card's fixed sizes, with how many more of each would fit.
+    """List a card's named sizes, with how many more of each would fit.
 
     \b
+    vnpu template-list npu0
     vnpu template-list 0000:81:00.0
     """
     rows = hardware.templates(target.manager(), card)
@@ -55,7 +56,11 @@ def host_mode(target: Target, mode: str | None, dry_run: bool, as_json: bool) ->
 @common.as_json
 @click.pass_obj
 def disable(target: Target, card: str, dry_run: bool, as_json: bool) -> None:
-    """Take a card out of the pool. Its slices go on working, and it gets no new one."""
+    """Take a card out of the pool. Its slices go on working, and it gets no new one.
+
+    \b
+    vnpu card-disable 0000:81:00.0
+    """
     common.print_plan(hardware.disable(target.manager(dry_run), card), as_json, dry_run)
 
 
@@ -65,7 +70,11 @@ def disable(target: Target, card: str, dry_run: bool, as_json: bool) -> None:
 @common.as_json
 @click.pass_obj
 def enable(target: Target, card: str, dry_run: bool, as_json: bool) -> None:
-    """Put a card back into the pool, first rescanning the bus if it is missing or has failed."""
+    """Put a card back into the pool, first rescanning the bus if it is missing or has failed.
+
+    \b
+    vnpu card-enable 0000:81:00.0
+    """
     common.print_plan(hardware.enable(target.manager(dry_run), card), as_json, dry_run)
 
 
@@ -77,7 +86,11 @@ def enable(target: Target, card: str, dry_run: bool, as_json: bool) -> None:
 @common.as_json
 @click.pass_obj
 def restore(target: Target, wait: float, dry_run: bool, as_json: bool) -> None:
-    """After a reboot, bring back the vendor's mode, VFs, bindings, mdevs and emulated cards. It never calls libvirt."""
+    """After a reboot, bring back the vendor's mode, VFs, bindings, mdevs and emulated cards. It never calls libvirt.
+
+    \b
+    vnpu restore --wait 60
+    """
     domains.check_local(target.uri)
     manager = target.manager(dry_run, recover=False)
     upkeep, failed = manager.upkeep, dict[str, str]()
@@ -106,7 +119,11 @@ def restore(target: Target, wait: float, dry_run: bool, as_json: bool) -> None:
 @common.as_json
 @click.pass_obj
 def watch(target: Target, interval: float, as_json: bool) -> None:
-    """Follow cards as they come, go and fail. Tells each slice's owner, and prints a line."""
+    """Follow cards as they come, go and fail. Tells each slice's owner, and prints a line.
+
+    \b
+    vnpu watch --json
+    """
     from vnpu.manager.watch import Watcher, events
 
     def tell(event: dict[str, object]) -> None:
@@ -134,7 +151,11 @@ def watch(target: Target, interval: float, as_json: bool) -> None:
 @common.as_json
 @click.pass_obj
 def install_units(target: Target, folder: Path | None, dry_run: bool, as_json: bool) -> None:
-    """Install and enable the systemd units that run `restore` before libvirt starts, and `watch`."""
+    """Install and enable the systemd units that run `restore` before libvirt starts, and `watch`.
+
+    \b
+    vnpu install-units --dry-run
+    """
     from vnpu.provision import units
 
     if folder is None and not (os.geteuid() == 0 and os.path.isdir("/run/systemd/system")):

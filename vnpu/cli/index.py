@@ -4,7 +4,10 @@ COMMANDS = {
     "cards": ("card-create", "card-delete", "card-info", "card-list", "card-set"),
     "slices": ("slice-create", "slice-delete", "slice-info", "slice-list", "slice-resize", "slice-serve", "exec"),
     "specs": ("apply", "delete", "domxml"),
-    "vms": ("list", "start", "shutdown", "destroy", "dumpxml", "guest-exec"),
+    "vms": (
+        *("list", "dominfo", "dumpxml", "start", "reboot", "shutdown", "destroy", "autostart", "undefine"),
+        *("console", "console-log", "guest-exec", "guest-info"),
+    ),
     "tuning": ("attach-slice", "detach-slice", "release", "vcpupin", "setvcpus", "setmem", "setcpushare", "check"),
     "hardware": ("template-list", "host-mode", "card-disable", "card-enable", "restore", "watch", "install-units"),
     "catalog": (
@@ -19,5 +22,6 @@ COMMANDS = {
     "containers": ("container-list", "container-logs", "container-start", "container-stop", "container-wait"),
     "guests": ("agent-start", "agent-set-up", "agent-channel", "guest-image", "guest-package", "private-qemu"),
     "overview": ("demo", "doctor", "tree"),
+    "helps": ("help", "manual", "completion"),
 }
 MODULE_OF = {command: module for module, commands in COMMANDS.items() for command in commands}

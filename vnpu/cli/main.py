@@ -40,7 +40,19 @@ class _LazyGroup(click.Group):
             members = vars(importlib.import_module(f"vnpu.cli.{MODULE_OF[cmd_name]}")).values()
         except ModuleNotFoundError as error:  # So that `vnpu --help` works in a guest, which has only some libraries.
             return _refusing(cmd_name, error)
-        return next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
+        command = next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
+        if ctx and ctx.resilient_parsing:  # A line is being completed.
+            from vnpu.cli.names import offer_names
+
+            offer_names(command)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from vnpu.cli.manual import sections
+
+        for title, commands in sections(ctx).items():
+            with formatter.section(title):
+                formatter.write_dl([(str(one.name), one.get_short_help_str(formatter.width - 20)) for one in commands])
 
 
 class _Formatter(logging.Formatter):
@@ -48,7 +60,7 @@ class _Formatter(logging.Formatter):
         return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
-@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("-c", "--connect", "uri", metavar="URI", help="libvirt's URI.  [env: LIBVIRT_DEFAULT_URI]")
 @click.option(
     "--state-dir",
@@ -79,15 +91,24 @@ def cli(
     settings: Path | None,
     verbose: bool,
 ) -> None:
-    """Split accelerators, and hand the slices to VMs and containers."""
-    from vnpu.host import machine
+    """Split accelerators, and hand the slices to VMs and containers.
+
+    With no command it opens a shell, which keeps these options.
+
+    \b
+    vnpu help slice-create
+    vnpu -c qemu:///system list --all
+    """
     from vnpu.manager.target import Target
 
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logging.basicConfig(level=logging.INFO if verbose else logging.WARNING, handlers=[handler])
-    named = uri or os.environ.get("LIBVIRT_DEFAULT_URI") or None
-    context.obj = Target(machine.find_layout(state_dir, sysfs_root), named, settings or machine.default_settings_file())
+    context.obj = Target.of(uri, state_dir, sysfs_root, settings)
+    if context.invoked_subcommand is None:
+        from vnpu.cli.shell import Shell
+
+        context.exit(Shell(context).run())
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -8,7 +8,7 @@ import click
 
 from vnpu.cli import common
 from vnpu.cli.common import Row, cell
-from vnpu.manager import reports
+from vnpu.manager import holdings
 from vnpu.manager.target import Target
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.transports import AUTO, TRANSPORTS
@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 @common.as_json
 @click.pass_obj
 def doctor(target: Target, as_json: bool) -> None:
-    """Check this host, with a fix for each finding. Exits 5 if something cannot work."""
+    """Check this host, with a fix for each finding. Exits 5 if something cannot work.
+
+    \b
+    vnpu doctor
+    """
     from vnpu.provision.doctor import examine
 
     findings = examine(target.layout, target.uri)
@@ -41,6 +45,9 @@ def demo(target: Target, transport: str, as_json: bool) -> None:
     """Run a model in all four mounting modes, check the results, and clean up.
 
     If vfio-user is asked for and this host's QEMU lacks it, a private one is unpacked.
+
+    \b
+    vnpu demo --transport ivshmem
     """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it on import.
     from vnpu.provision.demo import run_demo
@@ -57,13 +64,18 @@ def demo(target: Target, transport: str, as_json: bool) -> None:
 
 
 @click.command("tree")
+@common.guest_timeout
 @common.as_json
 @click.pass_obj
-def tree(target: Target, as_json: bool) -> None:
-    """Draw each card with its slices, and the VMs and containers that hold them."""
+def tree(target: Target, timeout: float, as_json: bool) -> None:
+    """Draw each card with its slices, the VMs that hold them, their guests' slices, and containers.
+
+    \b
+    vnpu tree
+    """
     from rich.tree import Tree
 
-    cards = reports.tree(target.manager())
+    cards = holdings.tree(target.manager(), timeout)
     if as_json:
         common.print_json(cards)
         return

@@ -30,19 +30,19 @@ _CEILING_HELP = "It follows its load between its share and this."
 
 @click.command("slice-create")
 @common.new_name
-@click.option("--card", help="The card to cut it from.  [default: by the host's strategy]")
+@click.option("--card", metavar="CARD", help="The card to cut it from.  [default: by the host's strategy]")
 @click.option("--from", "parent", metavar="SLICE", help="Cut it from a slice instead.")
 @_SHARE
-@click.option("--memory", metavar="SIZE", callback=parsed_by(parse_size), help="[default: the same part of the memory]")
+@click.option("--memory", metavar="SIZE", callback=parsed_by(parse_size), help="[default: as its share]")
 @click.option("--priority", type=click.Choice(PRIORITIES), default="normal", help=_PRIORITY_HELP)
 @click.option("--ceiling", metavar="PERCENT", callback=parsed_by(parse_share), help=_CEILING_HELP)
 @_POLICY
-@click.option("--template", help="A real card's fixed size, from template-list, instead of a share.")
+@click.option("--template", metavar="NAME", help="A size from template-list, instead of a share.")
 @click.option("--via", type=click.Choice(VIAS), help="How a real card is cut.  [default: by the card]")
-@click.option("--mac", metavar="ADDRESS", callback=parsed_by(parse_mac), help="Of a NIC's VF, as are the next three.")
-@click.option("--vlan", type=click.IntRange(0, 4094))
-@click.option("--spoof-check/--no-spoof-check", default=None)
-@click.option("--trust/--no-trust", default=None)
+@click.option("--mac", metavar="ADDRESS", callback=parsed_by(parse_mac), help="Of a NIC's VF.")
+@click.option("--vlan", type=click.IntRange(0, 4094), help="Of a NIC's VF.")
+@click.option("--spoof-check/--no-spoof-check", default=None, help="Whether a NIC's VF must send from its own MAC.")
+@click.option("--trust/--no-trust", default=None, help="Whether a NIC's VF may change its MAC or be promiscuous.")
 @common.explain
 @common.dry_run
 @common.as_json
@@ -52,11 +52,12 @@ def create(target: Target, /, explain: bool, dry_run: bool, as_json: bool, **wan
 
     \b
     vnpu slice-create a --card npu0 --share 25 --memory 1GiB
+    vnpu slice-create b --template quarter
     """
     if wanted["card"] and wanted["parent"]:
         raise BadInput("A slice is cut from a --card or --from another slice. Keep one of the two.")
     if wanted["share"] is None and not (wanted["template"] or wanted["via"]):
-        raise BadInput("Say how much: give --share, or for a real card --template or --via.")
+        raise BadInput("Say how much: give --share or --template, or for a real card --via.")
     nic = Nic(**{field.name: wanted.pop(field.name) for field in dataclasses.fields(Nic)})
     wanted |= {"nic": None if nic == Nic() else nic, "card": parse_address(wanted["card"] or "") or wanted["card"]}
     plan = target.manager(dry_run).apply(Spec(slices=(SliceSpec(**wanted),)), only_new=True, explain=explain)
@@ -64,7 +65,7 @@ def create(target: Target, /, explain: bool, dry_run: bool, as_json: bool, **wan
 
 
 @click.command("slice-resize")
-@click.argument("name")
+@click.argument("name", metavar="SLICE")
 @_SHARE
 @click.option("--memory", metavar="SIZE", callback=parsed_by(parse_size), help="At least what it is using.")
 @click.option("--priority", type=click.Choice(PRIORITIES), help=_PRIORITY_HELP)
@@ -89,12 +90,16 @@ def resize(target: Target, /, name: str, dry_run: bool, as_json: bool, **setting
 
 
 @click.command("slice-delete")
-@click.argument("names", nargs=-1, required=True)
+@click.argument("names", metavar="SLICE...", nargs=-1, required=True)
 @common.dry_run
 @common.as_json
 @click.pass_obj
 def delete(target: Target, names: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
-    """Give slices back to their cards: all of them, or none."""
+    """Give slices back to their cards: all of them, or none.
+
+    \b
+    vnpu slice-delete a b
+    """
     common.print_plan(target.manager(dry_run).delete(key_of("slice", name) for name in names), as_json, dry_run)
 
 
@@ -102,24 +107,32 @@ def delete(target: Target, names: tuple[str, ...], dry_run: bool, as_json: bool)
 @common.as_json
 @click.pass_obj
 def list_slices(target: Target, as_json: bool) -> None:
-    """List the slices."""
+    """List the slices.
+
+    \b
+    vnpu slice-list --json
+    """
     columns = ("name", "card", "parent", "share", "memory", "priority", "state", "owner")
     common.print_rows(reports.slices(target.manager()), as_json, *columns)
 
 
 @click.command("slice-info")
-@click.argument("name")
+@click.argument("name", metavar="SLICE")
 @common.as_json
 @click.pass_obj
 def info(target: Target, name: str, as_json: bool) -> None:
-    """Show a slice's specification, topology, state, use and CDI name."""
+    """Show a slice's specification, topology, state, use and CDI name.
+
+    \b
+    vnpu slice-info a
+    """
     common.print_details(reports.one(reports.slices(target.manager()), "slice", name), as_json)
 
 
 @click.command("slice-serve")
 @click.argument("name", metavar="SLICE")
 @click.argument("socket", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--transport", type=click.Choice(TRANSPORTS), default=VFIO_USER, show_default=True)
+@click.option("--transport", type=click.Choice(TRANSPORTS), default=VFIO_USER, show_default=True, help="To QEMU.")
 @click.pass_obj
 def serve(target: Target, name: str, socket: Path, transport: str) -> None:
     """Offer a slice as a PCI device to a QEMU that libvirt does not manage, until interrupted.

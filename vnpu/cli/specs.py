@@ -39,7 +39,11 @@ def apply(target: Target, spec: Path, prune: bool, explain: bool, dry_run: bool,
 @common.as_json
 @click.pass_obj
 def delete(target: Target, spec: Path, dry_run: bool, as_json: bool) -> None:
-    """Remove what a spec names, with its VMs' disks. Their images are kept."""
+    """Remove what a spec names, with its VMs' disks. Their images are kept.
+
+    \b
+    vnpu delete infer.yaml --dry-run
+    """
     wanted = load_spec(spec)
     common.show_progress()
     common.print_plan(target.manager(dry_run).delete_spec(wanted), as_json, dry_run)

@@ -66,7 +66,11 @@ def attach(
 @common.as_json
 @click.pass_obj
 def detach(target: Target, name: str, slice_name: str, dry_run: bool, as_json: bool) -> None:
-    """Take a slice from a domain, once its guest has let go. The slice is kept."""
+    """Take a slice from a domain, once its guest has let go. The slice is kept.
+
+    \b
+    vnpu detach-slice win10 a
+    """
     _change(target, name, lambda draft: vm_changes.detach(draft, name, slice_name), dry_run, as_json)
 
 
@@ -76,7 +80,11 @@ def detach(target: Target, name: str, slice_name: str, dry_run: bool, as_json: b
 @common.as_json
 @click.pass_obj
 def release(target: Target, name: str, dry_run: bool, as_json: bool) -> None:
-    """Undo all of vnpu's edits to a domain that it did not create. Its slices are kept."""
+    """Undo all of vnpu's edits to a domain that it did not create. Its slices are kept.
+
+    \b
+    vnpu release win10
+    """
     common.print_plan(placement.release(target.manager(dry_run), name), as_json, dry_run)
 
 

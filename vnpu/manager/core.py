@@ -245,7 +245,7 @@ class Manager:
 
     def _mirror(self) -> None:
         try:
-            file_tree.update(self.layout.state, self.ledger, self.cards)
+            file_tree.update(self.layout, self.ledger, self.cards)
         except (OSError, VnpuError) as error:
             log.warning("Cannot bring the tree of files up to date: %s", error)
 

@@ -3,11 +3,13 @@
 import contextlib
 import fcntl
 import json
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from vnpu.ledger.store import Ledger
+from vnpu.model.layout import Layout
 from vnpu.model.plan import State
 from vnpu.model.records import Card, Slice
 from vnpu.model.units import format_cpus, percent
@@ -17,13 +19,13 @@ _LINK = "-> "
 Entries = dict[str, str]  # By path: a file's text, or a link's target.
 
 
-def update(state: Path, ledger: Ledger, cards: Callable[[], list[Card]]) -> None:
-    """Writes only what has changed, and nothing while the ledger has not. The stamp comes last, for a crash's sake."""
-    root, stamp_file, listing = state / FOLDER, state / f"{FOLDER}.stamp", state / f"{FOLDER}.json"
+def update(layout: Layout, ledger: Ledger, cards: Callable[[], list[Card]]) -> None:
+    """Cards are read only when the ledger or the PCI bus has changed. The stamp comes last, for a crash's sake."""
+    root, stamp_file, listing = (layout.state / f"{FOLDER}{suffix}" for suffix in ("", ".stamp", ".json"))
     with stamp_file.open("a+") as stamp:
         fcntl.flock(stamp, fcntl.LOCK_EX)
         stamp.seek(0)
-        seen, version = stamp.read(), ledger.version_stamp()
+        seen, version = stamp.read(), " ".join([ledger.version_stamp(), *_devices(layout)])
         if seen == version and root.exists():
             return
         stamp.truncate(0)
@@ -41,6 +43,12 @@ def update(state: Path, ledger: Ledger, cards: Callable[[], list[Card]]) -> None
         stamp.write(version)
 
 
+def _devices(layout: Layout) -> list[str]:
+    with contextlib.suppress(FileNotFoundError):
+        return sorted(os.listdir(layout.sysfs / "bus/pci/devices"))
+    return []
+
+
 def _entries(cards: list[Card], slices: list[Slice]) -> Entries:
     entries: dict[str, object] = {}
     for card in cards:
@@ -51,6 +59,7 @@ def _entries(cards: list[Card], slices: list[Slice]) -> Entries:
         grant, parent = one.grant, f"../{one.parent}" if one.parent else f"../../cards/{one.card}"
         facts = {"share": f"{percent(grant.share):g}", "memory": grant.memory or None, "template": grant.template}
         facts |= {"via": grant.via, "owner": one.owner, "device_api": one.attachment.kind, "path": one.attachment.path}
+        facts |= {"priority": grant.priority, "cdi_name": one.attachment.cdi_name}
         facts |= {"card": f"{_LINK}../../cards/{one.card}", "parent": _LINK + parent}
         entries |= {f"slices/{one.name}/{name}": value for name, value in facts.items()}
         entries[f"cards/{one.card}/slices/{one.name}"] = f"{_LINK}../../../slices/{one.name}"

@@ -17,13 +17,13 @@ log = logging.getLogger(__name__)
 Row = dict[str, Any]
 PATIENCE = 60.0
 _MOST_ROWS, _LONGEST_TEXT = 1000, 300
-_NUMBER, _TEXT = (int, float), (str,)
+_WHOLE, _NUMBER, _TEXT = (int,), (int, float), (str,)
 _KEYS: dict[str, dict[str, tuple[type, ...]]] = {
     "card": dict.fromkeys(("name", "address", "state", "problem", "transport", "wakeup", "policy"), _TEXT)
-    | dict.fromkeys(("memory", "free_share", "protocol"), _NUMBER),
+    | {"memory": _WHOLE, "free_share": _NUMBER, "protocol": _WHOLE},
     "slice": dict.fromkeys(("name", "card", "parent", "state", "problem", "owner"), _TEXT)
-    | dict.fromkeys(("share", "memory"), _NUMBER),
-    "container": dict.fromkeys(("name", "slice", "state", "podman_name"), _TEXT) | {"exit_code": (int,)},
+    | {"share": _NUMBER, "memory": _WHOLE},
+    "container": dict.fromkeys(("name", "slice", "state", "podman_name"), _TEXT) | {"exit_code": _WHOLE},
 }
 
 
@@ -38,12 +38,12 @@ def containers(guest: Guest) -> list[Row]:
     return [{"vm": guest.name} | row for row in listed(guest, "container")] if guest.running else []
 
 
-def containers_of_all(vms: Iterable[Vm]) -> list[Row]:
+def containers_of_all(vms: Iterable[Vm], patience: float) -> list[Row]:
     """All are asked at once, so those that do not answer cost one time-out between them, and a warning each."""
     from vnpu.model.side_by_side import as_they_end
 
     def ask(vm: Vm) -> list[Row]:
-        return containers(Guest(vm.uri, vm.uuid, PATIENCE))
+        return containers(Guest(vm.uri, vm.uuid, patience))
 
     found = {}
     for name, outcome in as_they_end({vm.name: functools.partial(ask, vm) for vm in vms}):

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,7 @@ from vnpu.wire import sockets
 from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET
 from vnpu.wire.window import Identity
 
+log = logging.getLogger(__name__)
 _REBOOT_TIMEOUT = 300
 
 
@@ -40,7 +42,7 @@ def reboot_vm(manager: Manager, name: str) -> None:
     domain = _changeable(manager, name, must_run=True)
     if manager.dry_run:
         return
-    steps = [step for step in _set_up_steps(manager, domain) if step.args["order"]["spec"]["containers"]]
+    steps = _container_steps(manager, domain)
     guest = Guest(manager.uri, domain.uuid)
     before = guest.boot_id() if steps else None
     domains.reboot(manager.uri, domain.uuid)
@@ -51,8 +53,9 @@ def reboot_vm(manager: Manager, name: str) -> None:
         return False
 
     for step in steps:
+        log.info("VM '%s': rebooting", domain.name)
         if not kernel.wait_until(is_back, _REBOOT_TIMEOUT, pause=2):
-            raise NotReady(f"The VM '{name}' is not back after {_REBOOT_TIMEOUT} s. See `vnpu console {name}`.")
+            raise NotReady(f"The VM '{name}' is not back after {_REBOOT_TIMEOUT} s. See `vnpu console-log {name}`.")
         manager.journal.do(key_of("vm", domain.name), step)
 
 
@@ -65,26 +68,52 @@ def stop_gracefully(manager: Manager, name: str) -> None:
 def set_autostart(manager: Manager, name: str, enabled: bool) -> bool:
     """False if it was so already."""
     domains.check_local(manager.uri)
-    uuid = domains.named(manager.uri, name).uuid
-    changes = domains.starts_with_host(manager.uri, uuid) != enabled
+    domain = domains.named(manager.uri, name)
+    changes = domains.starts_with_host(manager.uri, domain.uuid) != enabled
     if changes and not manager.dry_run:
-        domains.set_autostart(manager.uri, uuid, enabled)
+        domains.set_autostart(manager.uri, domain.uuid, enabled)
+    if enabled and _container_steps(manager, domain):
+        log.warning("libvirt will start the VM, but not its containers. `vnpu reboot %s` starts those.", domain.name)
     return changes
 
 
 def undefine_vm(manager: Manager, name: str, with_disk: bool) -> None:
+    """A disk that is kept stays in the ledger, so that a later call `with_disk` can remove it."""
     domains.check_local(manager.uri)
-    domain = domains.named(manager.uri, name)
-    ours = [vm for vm in manager.records(Vm) if vm.uuid == domain.uuid and not vm.spec.existing]
+    made = [vm for vm in manager.records(Vm) if not vm.spec.existing]
+    try:
+        domain = domains.named(manager.uri, name)
+    except NotFound:
+        if not (with_disk and any(vm.name == name and domains.find(vm.uri, vm.uuid) is None for vm in made)):
+            raise
+        manager.delete([key_of("vm", name)])
+        return
+    is_ours = any(vm.uuid == domain.uuid for vm in made)
     if domain.running:
         raise VnpuError(f"The VM '{domain.name}' is {domain.state}, and would keep using its slices. Stop it first.")
-    if with_disk and not ours:
+    if with_disk and not is_ours:
         raise BadInput(f"vnpu did not create the disks of '{domain.name}', and leaves them alone. Use virsh for that.")
     if with_disk:
-        manager.delete([key_of("vm", ours[0].name)])
+        manager.delete(key_of("vm", vm.name) for vm in made if vm.uuid == domain.uuid)
     elif not manager.dry_run:
-        domains.undefine({"uri": manager.uri, "uuid": domain.uuid}, None)
+        if is_ours:
+            domains.undefine({"uri": manager.uri, "uuid": domain.uuid}, None)
+        else:
+            _undefine_keeping_files(manager.uri, domain)
         manager.recover()
+
+
+def _undefine_keeping_files(uri: str, domain: Domain) -> None:
+    """Someone else's UEFI variables stay, and libvirt refuses if it has snapshots or a saved state."""
+    has_variables = "<nvram" in domains.xml_of(uri, domain.uuid, inactive=True)
+    with domains.explained("undefine the domain"):
+        domains.require(uri, domain.uuid).undefineFlags(
+            domains.bindings().VIR_DOMAIN_UNDEFINE_KEEP_NVRAM * has_variables
+        )
+
+
+def _container_steps(manager: Manager, domain: Domain) -> list[Step]:
+    return [step for step in _set_up_steps(manager, domain) if step.args["order"]["spec"]["containers"]]
 
 
 def _set_up_steps(manager: Manager, domain: Domain) -> list[Step]:

@@ -1,11 +1,13 @@
 """Cards, slices and containers as they stand. The keys of these rows are public JSON fields."""
 
 import os
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from vnpu.drivers import DRIVERS
-from vnpu.manager import guest_reports
+from vnpu.manager import guest_reports, lifecycle
 from vnpu.manager.core import Manager
+from vnpu.manager.guest_reports import PATIENCE
 from vnpu.model.driver import Reading
 from vnpu.model.errors import NotFound
 from vnpu.model.host import Host
@@ -88,33 +90,46 @@ def slices(manager: Manager) -> list[Row]:
     # A vendor's mode shows in its cards' readings, and asking for it again would be slow.
     setups = [one for one in resources.values() if isinstance(one.record, Setup) and one.record.card]
     undone = {one.key for one in setups if one.state == State.READY and not manager.upkeep.holds(one)}
+    leases = _leases(readings.values())
     rows = []
     for name, one in granted.items():
         reading = readings.get(one.card) or Reading(problem="Its card is gone.")
         problem = _slice_problem(resources[key_of("slice", name)], reading, undone)
-        rows.append(_slice(one, by_name.get(one.card), reading, problem, _part_of_card(one, granted)))
+        use, part = reading.slices.get(name, {}), _part_of_card(one, granted)
+        rows.append(_slice(one, by_name.get(one.card), use, leases.get(name, []), problem, part))
     return rows
+
+
+def _leases(readings: Iterable[Reading]) -> dict[str, list[Row]]:
+    """The slices that guests have cut, by the slice that each guest holds."""
+    found: dict[str, list[Row]] = {}
+    for name, lease in (pair for reading in readings for pair in reading.slices.items() if "@" in pair[0]):
+        held, _, inner = name.partition("@")
+        row = {"name": inner, "share": percent(lease["share"]), "memory": lease["memory"]}
+        row |= {"priority": lease["priority"], "ceiling": lease["ceiling"] and percent(lease["ceiling"])}
+        row |= {"parent": lease["parent"].partition("@")[2] or None, "usage": _usage(lease)}
+        found.setdefault(held, []).append(row)
+    return found
 
 
 def _slice_problem(resource: Resource, reading: Reading, undone: set[str]) -> str | None:
     name = resource.record.name
-    causes = (
-        _ledger_problem(resource),
-        reading.problem,
-        None if name in reading.slices else reading.lapsed.get(name, "Its card does not serve it."),
-        *(f"The {describe(key)} is undone. Run `vnpu restore`." for key in resource.needs if key in undone),
-    )
-    return next(filter(None, causes), None)
+    if problem := _ledger_problem(resource) or reading.problem:
+        return problem
+    if name not in reading.slices:
+        return reading.lapsed.get(name, "Its card does not serve it.")
+    for key in resource.needs:
+        if key in undone:
+            return f"The {describe(key)} is undone. Run `vnpu restore`."
+    return None
 
 
 def _asked(spec: SliceSpec) -> Row:
     return {"share": spec.share and percent(spec.share), "memory": spec.memory, "template": spec.template}
 
 
-def _slice(one: Slice, card: Card | None, reading: Reading, problem: str | None, part_of_card: float) -> Row:
-    use = reading.slices.get(one.name, {})
-    leases = {name: lease for name, lease in reading.slices.items() if name.startswith(one.name + "@")}
-    sessions = sum(part.get("sessions") or 0 for part in (use, *leases.values()))
+def _slice(one: Slice, card: Card | None, use: Row, leases: list[Row], problem: str | None, part_of_card: float) -> Row:
+    sessions = use.get("sessions") or any(lease["usage"]["sessions"] for lease in leases)
     return {
         "name": one.name,
         "card": one.card,
@@ -147,12 +162,7 @@ def _slice(one: Slice, card: Card | None, reading: Reading, problem: str | None,
             "path": one.attachment.path,
         },
         "usage": _usage(use),
-        "guest_slices": [
-            {"name": name.partition("@")[2], "share": percent(lease["share"]), "memory": lease["memory"]}
-            | {"priority": lease["priority"], "ceiling": lease["ceiling"] and percent(lease["ceiling"])}
-            | {"parent": lease["parent"].partition("@")[2] or None, "usage": _usage(lease)}
-            for name, lease in leases.items()
-        ],
+        "guest_slices": leases,
     }
 
 
@@ -186,17 +196,22 @@ def vm_info(manager: Manager, name: str) -> Row:
     return domains.info(manager.uri, uuid) | row | {"addresses": domains.addresses(manager.uri, uuid)}
 
 
-def containers(manager: Manager, vm_name: str | None = None) -> list[Row]:
-    """Those of one VM, or those of this machine and of every VM whose spec has any."""
+def guest_info(manager: Manager, name: str, patience: float = PATIENCE) -> Row:
+    guest = lifecycle.guest_of(manager, name, patience)
+    return guest_reports.info(guest, [row for row in slices(manager) if row["owner"] == key_of("vm", guest.name)])
+
+
+def containers(
+    manager: Manager, vm_name: str | None = None, patience: float = PATIENCE, also: Collection[str] = ()
+) -> list[Row]:
+    """Those of one VM. Or those of this machine, of every VM whose spec has any, and `also` of these VMs."""
     if vm_name is not None:
-        return guest_reports.containers(
-            Guest(manager.uri, domains.named(manager.uri, vm_name).uuid, guest_reports.PATIENCE)
-        )
+        return guest_reports.containers(Guest(manager.uri, domains.named(manager.uri, vm_name).uuid, patience))
     own = manager.records(Container)
     listing = podman.listing() if own else {}
     rows = [_container(container, listing.get(container.podman_name, {})) for container in own]
-    with_containers = [vm for vm in manager.records(Vm) if vm.spec.containers]
-    return rows + (guest_reports.containers_of_all(with_containers) if with_containers else [])
+    asked = [vm for vm in manager.records(Vm) if vm.spec.containers or (vm.spec.agent and vm.name in also)]
+    return rows + (guest_reports.containers_of_all(asked, patience) if asked else [])
 
 
 def _container(container: Container, found: Row) -> Row:
@@ -208,28 +223,3 @@ def _container(container: Container, found: Row) -> Row:
         "exit_code": found.get("ExitCode") if found.get("Exited") else None,
         "podman_name": container.podman_name,
     }
-
-
-def tree(manager: Manager) -> list[Row]:
-    """Each card, with what hangs from it as nested `children`."""
-    all_slices, all_containers = slices(manager), containers(manager)
-
-    def node(kind: str, row: Row, children: list[Row]) -> Row:
-        facts: Row = {key: row[key] for key in ("name", "share", "memory", "policy", "state") if key in row}
-        return {"kind": kind, **facts, "children": children}
-
-    def branch(row: Row, family: list[Row], vm: str | None) -> Row:
-        children = [branch(child, family, vm) for child in family if child["parent"] == row["name"]]
-        children += [node("container", c, []) for c in all_containers if (c["vm"], c["slice"]) == (vm, row["name"])]
-        kind, _, owner = (row.get("owner") or "").partition("/")
-        if kind == "vm":
-            leases = row["guest_slices"]
-            inside = [branch(lease, leases, owner) for lease in leases if lease["parent"] is None]
-            children.append(node("vm", {"name": owner}, inside))
-        return node("slice", row, children)
-
-    top = [row for row in all_slices if row["parent"] is None]
-    return [
-        node("card", card, [branch(row, all_slices, None) for row in top if row["card"] == card["name"]])
-        for card in cards(manager)
-    ]

@@ -1,5 +1,6 @@
 """Which host a front end speaks to, and how it gets a manager for it."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,11 @@ class Target(NamedTuple):
     layout: Layout
     named_uri: str | None
     settings_file: Path
+
+    @classmethod
+    def of(cls, uri: str | None, state_dir: Path | None, sysfs_root: Path | None, settings: Path | None) -> "Target":
+        named = uri or os.environ.get("LIBVIRT_DEFAULT_URI") or None
+        return cls(machine.find_layout(state_dir, sysfs_root), named, settings or machine.default_settings_file())
 
     @property
     def uri(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from pathlib import Path
 from typing import Any
 
 from vnpu.model.errors import BadInput, NotFound, NotReady
@@ -17,24 +18,31 @@ def slice_info(slice: str | None = None, timeout: float = 10.0) -> dict[str, Any
 
     It starts no worker and waits for no call. A slice that cannot answer is `unavailable`, with the reason.
     """
-    offered = (
-        [] if os.environ.get("VNPU_SLICE") else [one for one in DEVICES_FOLDER.glob("*") if slice in (None, one.name)]
-    )
-    is_real = len(offered) == 1 and not (offered[0] / SLICE_SOCKET).exists()
-    folders = offered if is_real else [socket.parent for socket in find_slices(slice)]
-    if len(folders) > 1:
-        raise BadInput("This program has several slices. Ask about one at a time.")
-    if not folders[0].exists():
-        raise NotFound(f"There is no slice at {folders[0]}. It may have been deleted.")
-    about: dict[str, Any] = {"name": folders[0].name, "state": "available"}
+    folder, is_real = _folder_of(slice)
+    about: dict[str, Any] = {"name": folder.name, "state": "available"}
     about |= {"specification": {}, "topology": {}, "usage": {}, "faults": {"problem": None}}
     problem = None
     try:
-        about |= {} if is_real else control.ask_about(folders[0], timeout)
+        about |= {} if is_real else control.ask_about(folder, timeout)
     except OSError as error:
         problem = f"Its card does not answer ({error.strerror or error}). Any vnpu command of its owner's starts it."
     except NotReady as error:
         problem = str(error)
     with contextlib.suppress(OSError):
-        problem = (folders[0] / STATE_FILE).read_text().strip().partition(": ")[2] or problem
+        problem = (folder / STATE_FILE).read_text().strip().partition(": ")[2] or problem
     return about | ({"state": "unavailable", "faults": about["faults"] | {"problem": problem}} if problem else {})
+
+
+def _folder_of(choice: str | None) -> tuple[Path, bool]:
+    """And whether it is of a real card, which has a folder and no socket."""
+    named = choice or os.environ.get("VNPU_SLICE")
+    # `vnpu exec` gives paths, and the program knows only their names.
+    given = [path for path in os.environ.get("VNPU_SLICE", "").split(",") if Path(path).parent.name == choice]
+    offered = [one for one in sorted(DEVICES_FOLDER.glob("*")) if not named or one.name == named]
+    real = [one for one in offered if not (one / SLICE_SOCKET).exists()]
+    folders = real if real and real == offered else [socket.parent for socket in find_slices(given or choice)]
+    if len(folders) > 1:
+        raise BadInput(f"This program has several slices. Ask about one of: {', '.join(one.name for one in folders)}.")
+    if not folders[0].exists():
+        raise NotFound(f"There is no slice at {folders[0]}. It may have been deleted.")
+    return folders[0], folders[0] in real

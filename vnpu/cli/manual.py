@@ -1,0 +1,148 @@
+"""The man page and the command reference, from the commands' own definitions."""
+
+import inspect
+import re
+from typing import NamedTuple
+
+import click
+
+from vnpu import __version__
+from vnpu.cli.index import COMMANDS
+
+_TITLES = {
+    "cards": "Cards",
+    "slices": "Slices",
+    "specs": "Specs",
+    "vms": "VMs",
+    "tuning": "Changing any VM",
+    "containers": "Containers",
+    "hardware": "Real cards",
+    "catalog": "Flavors, images and keypairs",
+    "servers": "Servers",
+    "fleet": "Several hosts",
+    "guests": "Preparing guests",
+    **dict.fromkeys(("overview", "node", "bench"), "The host"),
+    "helps": "Help",
+}
+_STATUSES = {
+    "0": "Done.",
+    "1": "Failed, and rolled back; or `check` has findings.",
+    "2": "Bad usage or spec.",
+    "3": "No such thing.",
+    "4": "Does not fit.",
+    "5": "The host is not ready.",
+    "130": "Interrupted, and rolled back.",
+}
+# So many commands take these that they are explained once.
+_COMMON = ("as_json", "dry_run", "explain")
+
+
+class Entry(NamedTuple):
+    usage: str
+    paragraphs: list[str]
+    options: dict[str, str]
+    examples: list[str]
+
+
+def sections(root: click.Context) -> dict[str, list[click.Command]]:
+    """The visible commands, by title."""
+    assert isinstance(root.command, click.Group)
+    found: dict[str, list[click.Command]] = {title: [] for title in _TITLES.values()}
+    for module, names in COMMANDS.items():
+        commands = (root.command.get_command(root, name) for name in names)
+        found.setdefault(_TITLES.get(module, module.title()), []).extend(c for c in commands if c and not c.hidden)
+    return {title: commands for title, commands in found.items() if commands}
+
+
+def entry(command: click.Command) -> Entry:
+    blocks = inspect.cleandoc(command.help or "").split("\n\n")
+    paragraphs = [" ".join(block.split()) for block in blocks if not block.startswith("\b")]
+    examples = [line for block in blocks if block.startswith("\b") for line in block.splitlines()[1:]]
+    options = _options(command)
+    own = {_flags(one): _meaning(one) for one in options if one.name not in _COMMON}
+    words = [_argument(one) for one in command.params if isinstance(one, click.Argument)]
+    words += [_flags(one) for one in options if one.required]
+    words += ["[OPTIONS]"] if any(not one.required and one.name not in _COMMON for one in options) else []
+    words += [f"[{one.opts[0]}]" for one in options if one.name in _COMMON]
+    named = [*words, "[COMMAND]"] if isinstance(command, click.Group) else [str(command.name), *words]
+    return Entry(" ".join(["vnpu", *named]), paragraphs, own, examples)
+
+
+def markdown(root: click.Context) -> str:
+    def table(head: str, rows: dict[str, str]) -> list[str]:
+        cells = ((f"`{key}`".replace("|", r"\|"), text.replace("|", r"\|")) for key, text in rows.items())
+        return ["\n".join([f"| {head} | |", "|---|---|", *(f"| {key} | {text} |" for key, text in cells)])] * bool(rows)
+
+    def described(one: Entry) -> list[str]:
+        examples = "\n".join(["```sh", *one.examples, "```"])
+        return [f"`{one.usage}`", *one.paragraphs, *table("option", one.options), examples]
+
+    blocks = ["# Command reference", "Made by `vnpu manual --markdown`. [Commands](commands.md) has the conventions."]
+    blocks += [*described(entry(root.command)), *table("where a command lists it", _common_options(root))]
+    for title, commands in sections(root).items():
+        blocks.append(f"## {title}")
+        for command in commands:
+            blocks += [f"### {command.name}", *described(entry(command))]
+    return "\n\n".join([*blocks, "## Exit status", *table("status", _STATUSES)]) + "\n"
+
+
+def man_page(root: click.Context) -> str:
+    def tagged(rows: dict[str, str]) -> list[str]:
+        return [line for key, text in rows.items() for line in (".TP", _roff(f"`{key}`"), _roff(text))]
+
+    def described(one: Entry) -> list[str]:
+        lines = [line for text in (f"`{one.usage}`", *one.paragraphs) for line in (".PP", _roff(text))]
+        return [*lines, *tagged(one.options), ".PP", ".RS 4", ".EX", *map(_roff, one.examples), ".EE", ".RE"]
+
+    main = entry(root.command)
+    lines = [f'.TH VNPU 1 "" "vnpu {__version__}" "User Commands"', ".nh", ".ad l"]
+    lines += [".SH NAME", rf"vnpu \- {_roff(main.paragraphs[0])}", ".SH DESCRIPTION", *described(main)]
+    lines += [".PP", "Where a command lists them:", *tagged(_common_options(root))]
+    for title, commands in sections(root).items():
+        lines.append(f'.SH "{title.upper()}"')
+        for command in commands:
+            lines += [f".SS {_roff(str(command.name))}", *described(entry(command))]
+    return "\n".join([*lines, '.SH "EXIT STATUS"', *tagged(_STATUSES), '.SH "SEE ALSO"', ".BR virsh (1)"]) + "\n"
+
+
+def _options(command: click.Command) -> list[click.Option]:
+    return [one for one in command.params if isinstance(one, click.Option) and not one.hidden]
+
+
+def _common_options(root: click.Context) -> dict[str, str]:
+    options = [one for commands in sections(root).values() for command in commands for one in _options(command)]
+    return {one.opts[0]: _meaning(one) for one in reversed(options) if one.name in _COMMON}
+
+
+def _value(parameter: click.Parameter) -> str:
+    kind = parameter.type
+    if parameter.metavar:
+        return parameter.metavar
+    if isinstance(kind, click.Choice):
+        return "|".join(map(str, kind.choices))
+    if isinstance(parameter, click.Argument):
+        return str(parameter.name).upper()
+    if isinstance(kind, click.Path):
+        return "FILE" if kind.file_okay else "DIR"
+    return "N" if isinstance(kind, click.IntRange | click.FloatRange) else "VALUE"
+
+
+def _argument(argument: click.Argument) -> str:
+    text = _value(argument).strip("[].") + "..." * (argument.nargs == -1)
+    return text if argument.required else f"[{text}]"
+
+
+def _flags(option: click.Option) -> str:
+    return ", ".join((*option.opts, *option.secondary_opts)) + ("" if option.is_flag else f" {_value(option)}")
+
+
+def _meaning(option: click.Option) -> str:
+    shown = f"{option.default:g}" if isinstance(option.default, float) else option.default
+    notes = [f"[default: {shown}]"] * bool(option.show_default) + ["[repeatable]"] * option.multiple
+    return " ".join([*(option.help or "").split(), *notes])
+
+
+def _roff(text: str) -> str:
+    for plain, escaped in (("\\", r"\e"), ("-", r"\-"), ("'", r"\(aq"), ("~", r"\(ti"), ("^", r"\(ha")):
+        text = text.replace(plain, escaped)
+    return r"\&" + re.sub(r"`([^`]*)`", r"\\fB\1\\fR", text)
