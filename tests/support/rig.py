@@ -89,6 +89,11 @@ class Rig:
         return json.loads(self.layout.cdi_file(name).read_text())["devices"][0]["containerEdits"]
 
     def clean_up(self):
+        for domain in domains.list_all(URI):  # A traceback can keep a connection, and so these, for the next test.
+            if domain.name != "test":
+                domains.stop({"uri": URI, "uuid": domain.uuid})
+                if left := domains.find(URI, domain.uuid):
+                    left.undefine()
         for made in (*self.layout.cdi.glob(f"*{self.layout.id}*"), self.layout.run, one_ledger.pointer_of(self.layout)):
             subprocess.run(["rm", "-rf", made], check=True)
 

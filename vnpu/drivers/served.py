@@ -76,8 +76,10 @@ class ServedDriver:
                 f"share of {format_share(share)}. Raise the ceiling, or take it away."
             )
         memory = request.memory or (whole_memory if share == WHOLE else whole_memory * share // WHOLE // MIB * MIB)
-        if request.template or request.nic:
-            raise BadInput(f"The card '{card.name}' is a vNPU, and has no templates or NIC settings. Give a share.")
+        if request.template:
+            raise BadInput(f"There is no template '{request.template}' here. See `vnpu template-list {card.name}`.")
+        if request.nic:
+            raise BadInput(f"The card '{card.name}' is a vNPU, and has no NIC settings. Leave them out.")
         if request.via == "passthrough" and (request.parent or (share, memory) != (WHOLE, whole_memory)):
             raise BadInput("`via: passthrough` gives a whole card. Leave out `share`, `memory` and `from`.")
         grant = Grant(share, max(memory, MIB), request.via or "time-slice", self.enforced_by)
