@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def as_they_end(jobs: Mapping[K, Callable[[], T]]) -> Iterator[tuple[K, Future[T]]]:
-    """Unlike an executor's, these threads hold up neither Ctrl-C nor the end of the program."""
+    """All start at once. Unlike an executor's, these threads hold up neither Ctrl-C nor the end of the program."""
     ended: queue.SimpleQueue[tuple[K, Future[T]]] = queue.SimpleQueue()
 
     def run(key: K, job: Callable[[], T]) -> None:
@@ -24,5 +24,4 @@ def as_they_end(jobs: Mapping[K, Callable[[], T]]) -> Iterator[tuple[K, Future[T
 
     for pair in jobs.items():
         threading.Thread(target=run, args=pair, daemon=True).start()
-    for _ in jobs:
-        yield ended.get()
+    return (ended.get() for _ in jobs)
