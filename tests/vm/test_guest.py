@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -100,6 +101,76 @@ def test_the_host_sees_the_whole_tree(host):
         (branch,) = branch["children"]
         path.append((branch["kind"], branch["name"]))
     assert path == [("vm", VM), ("slice", "steady"), ("container", "steady")]
+
+
+def test_a_guest_and_its_container_learn_of_their_own_slices_and_of_no_other(host):
+    ask = "import json, sys, vnpu.runtime as r; print(json.dumps(r.slice_info(*sys.argv[1:])))"
+    eventually(lambda: steady_lines(host), 120)
+    said = inside(host, "sh", "-c", 'python3 -c "$0" a && podman exec vnpu-steady python3 -c "$0"', ask).stdout
+    whole, cut = map(json.loads, said.splitlines())
+    assert (whole["name"], whole["state"], whole["specification"]["memory"] >> 20) == ("a", "available", 512)
+    assert (cut["name"], cut["state"], cut["usage"]["sessions"]) == ("steady", "in-use", 1)
+    assert [one["specification"]["share_of_card"] for one in (whole, cut)] == [40, 10]
+    assert cut["topology"].items() >= {"card": "npu0", "vnpu": "b", "transport": TRANSPORT}.items()
+    assert "neighbour" not in said and '"own"' not in said
+
+
+def test_the_host_asks_about_the_vm_and_its_guest(host):
+    report = host.json("guest-info", VM)
+    assert (report["health"], report["problems"]) == ("ok", [])
+    assert [card["name"] for card in report["cards"]] == ["a", "b", "c"]
+    assert {one["name"]: (one["card"], one["share"]) for one in report["slices"]}["steady"] == ("b", 50)
+    assert {one["name"]: one["state"] for one in report["containers"]} == {"own": "exited", "steady": "running"}
+    info = host.json("dominfo", VM)
+    assert (info["state"], info["memory"] >> 20, info["slices"]) == ("running", 1536, ["a", "b", "c"])
+    log = host.run("console-log", VM).stdout
+    assert log.strip() and "\x1b" not in log
+    assert host.run("console-log", VM, "--tail", 1).stdout.count("\n") == 1
+
+
+@pytest.fixture
+def impostor(host):
+    """Puts a script in front of the guest's own vnpu command."""
+    path = "/usr/local/sbin/vnpu"
+    yield lambda script: inside(host, "sh", "-c", f'printf "#!/bin/sh\\n%s" "$0" > {path}; chmod +x {path}', script)
+    inside(host, "rm", path)
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        ("head -c 1500000 /dev/zero", "over 1MiB"),
+        ("""echo '[{"name": "a", "memory": "plenty"}]'""", "'memory' that cannot be right"),
+    ],
+)
+def test_a_lying_guest_gets_a_short_error(host, impostor, script, said):
+    impostor(script)
+    error = host.run("guest-info", VM, status=1).stderr
+    assert said in error and len(error) < 200
+
+
+def test_a_slow_guest_costs_a_time_out_and_holds_up_no_other_command(host, impostor):
+    impostor("touch /tmp/asked; sleep 100")
+    with subprocess.Popen([*host.command, "guest-info", VM, "--timeout", "100"], stderr=subprocess.PIPE) as waiting:
+        try:
+            eventually(lambda: inside(host, "test", "-e", "/tmp/asked", status=None).returncode == 0)
+            host.run("slice-resize", "a", "--share", "39")
+            host.run("slice-resize", "a", "--share", "40")
+            assert "answering in 1 s" in host.run("guest-info", VM, "--timeout", 1, status=5).stderr
+            drawn = host.run("tree", "--timeout", 1)
+            assert "slice steady" in drawn.stdout and "Cannot list the containers" in drawn.stderr
+            assert waiting.poll() is None
+        finally:
+            waiting.terminate()
+
+
+def test_a_dead_agent_costs_a_clear_error(host):
+    inside(host, "sh", "-c", "(sleep 1; kill -STOP $PPID; sleep 10; kill -CONT $PPID) > /dev/null 2>&1 &")
+    time.sleep(2)
+    error = host.run("guest-info", VM, "--timeout", 2, status=5).stderr
+    assert f"The guest agent of '{VM}' failed" in error
+    assert host.json("dominfo", VM)["state"] == "running"
+    eventually(lambda: inside(host, "true", status=None).returncode == 0, 60)
 
 
 def test_applying_again_changes_nothing(host):
@@ -215,6 +286,14 @@ def test_a_reboot_finds_a_clean_device(host):
     classified(eventually(lambda: inside(host, *classify, status=None).stdout, 300))
 
 
+def test_reboot_brings_the_containers_back(host):
+    boot_id = ("cat", "/proc/sys/kernel/random/boot_id")
+    before = inside(host, *boot_id).stdout
+    host.run("reboot", VM)
+    assert inside(host, *boot_id).stdout != before
+    eventually(lambda: host.json("slice-info", "b")["state"] == "in-use", 120)
+
+
 def test_shutdown_then_start_brings_the_containers_back(host):
     assert "nothing to start" in host.run("start", VM, status=1).stderr
     host.run("shutdown", VM)
@@ -226,3 +305,13 @@ def test_shutdown_then_start_brings_the_containers_back(host):
     assert {row["name"]: row["state"] for row in host.json("container-list")}["steady"] == "exited"
     host.run("destroy", VM)
     assert "vnpu start" in inside(host, "true", status=1).stderr
+
+
+def test_undefine_frees_the_slices_and_keeps_the_disk_until_told(host):
+    disk = host.layout.vm_folder(VM) / "disk.qcow2"
+    host.run("undefine", VM)
+    assert VM not in [row["name"] for row in host.json("list", "--all")]
+    assert host.names("slice-list") == ["neighbour"] and disk.exists()
+    host.run("undefine", VM, "--remove-all-storage")
+    assert not disk.parent.exists()
+    host.run("undefine", VM, "--remove-all-storage", status=3)
