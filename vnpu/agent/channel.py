@@ -18,6 +18,7 @@ _OTHER_AGENTS = ("/usr/sbin/qemu-ga", "/usr/bin/qemu-ga")
 _MOST_OUTPUT = 1 << 20  # libvirt takes replies of 4 MiB at most.
 _RESYNC = b"\xff"
 _SHUTDOWN = {"powerdown": "-P", "halt": "-H", "reboot": "-r"}
+_FAMILIES = {"inet": "ipv4", "inet6": "ipv6"}
 
 
 class Channel:
@@ -29,6 +30,7 @@ class Channel:
             "guest-sync-delimited": lambda arguments: arguments["id"],
             "guest-exec": self._exec,
             "guest-exec-status": self._status,
+            "guest-network-get-interfaces": _interfaces,
         }
 
     def answer(self, line: bytes) -> bytes:
@@ -68,6 +70,23 @@ class Channel:
         return state
 
 
+def _interfaces(_: Document) -> list[Document]:
+    """On a bridge, only the guest knows its address."""
+    links = json.loads(subprocess.run(["ip", "-json", "address"], stdout=subprocess.PIPE, check=False).stdout)
+    return [
+        {
+            "name": link["ifname"],
+            "hardware-address": link.get("address", ""),
+            "ip-addresses": [
+                {"ip-address-type": _FAMILIES[one["family"]], "ip-address": one["local"], "prefix": one["prefixlen"]}
+                for one in link["addr_info"]
+                if one["family"] in _FAMILIES
+            ],
+        }
+        for link in links
+    ]
+
+
 def _failure(kind: str, text: str) -> bytes:
     return json.dumps({"error": {"class": kind, "desc": text}}).encode() + b"\n"
 
@@ -75,6 +94,8 @@ def _failure(kind: str, text: str) -> bytes:
 def serve() -> None:
     """Until the real agent is installed, which needs the port to itself."""
     channel = Channel()
+    while not PORT.exists():
+        time.sleep(0.5)  # udev makes the link.
     with PORT.open("r+b", buffering=0) as port:
         pending = b""
         while not any(map(os.path.exists, _OTHER_AGENTS)):

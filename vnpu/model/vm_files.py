@@ -30,6 +30,12 @@ sh {PAYLOAD_MOUNT}/package/install.sh
 """
 
 
+def macs(vm: VmSpec, uuid: str) -> list[str]:
+    """Of its interfaces. libvirt would draw new ones whenever the domain is written anew."""
+    drawn = (hashlib.sha256(f"{uuid}/{number}".encode()).digest()[:3] for number in range(len(vm.networks)))
+    return [network.mac or "52:54:00:" + end.hex(":") for network, end in zip(vm.networks, drawn, strict=True)]
+
+
 def cargo_name(source: str) -> str:
     """The name on the payload disk of something that is carried into the guest."""
     return hashlib.sha256(source.encode()).hexdigest()[:16]

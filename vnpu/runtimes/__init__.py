@@ -24,6 +24,6 @@ ACTIONS = {
     "vm.define": _action("defining its domain", "editing.fit", "domains.undefine"),
     "vm.edit": _action("editing its domain", "editing.fit", "editing.unfit"),
     "vm.start": _action("starting", "domains.start", "domains.stop"),
-    "vm.guest": _action("waiting for its guest, then setting it up", "guest.set_up", waits=True),
+    "vm.guest": _action("waiting for its guest, then setting it up", "booting.set_up", waits=True),
     "container.run": _action("starting", "podman.run", "podman.remove", "podman.check_absent"),
 }

@@ -9,27 +9,27 @@ import contextlib
 import json
 import logging
 import math
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from vnpu.host import tools
 from vnpu.model import vm_files
 from vnpu.model.errors import NotReady, ProtocolError, error_for
-from vnpu.model.plan import Args
 from vnpu.runtimes import domains
 from vnpu.wire import documents
 from vnpu.wire.documents import Document, field
 
 _REPLY_TIMEOUT = 30
 _BOOT_TIMEOUT = 300
-_CLOUD_BOOT_TIMEOUT = 1200  # Its agent is installed late in its first boot, perhaps beside many others.
 _SET_UP_TIMEOUT = 1800  # It may load large container images.
 _COMMAND_TIMEOUT = 180
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _BOOTSTRAP = vm_files.INSTALL_PACKAGE + "exec vnpu agent-set-up"
-_CLOUD_INIT_FAILED = 1
+_INSTALL_AN_AGENT = "Install qemu-guest-agent in the image, or set `agent: false`."
+_CONSOLE_END = 1 << 15
 _TELL_EVERY = 30
 log = logging.getLogger(__name__)
 
@@ -54,39 +54,31 @@ class Guest:
         with domains.explained("read the VM's state"):
             return bool(self._domain.isActive())
 
-    def wait_for_boot(self, console_log: Path, timeout: float = _BOOT_TIMEOUT) -> None:
-        import tenacity
+    def answers(self) -> bool:
+        with contextlib.suppress(NotReady):
+            self._ask("guest-ping")
+            return True
+        return False
 
+    def wait_for_boot(
+        self,
+        console_log: Path,
+        timeout: float = _BOOT_TIMEOUT,
+        advice: str = _INSTALL_AN_AGENT,
+        watch: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """`watch` is shown the end of the console while the agent is silent, and raises to end the wait."""
         started, told = time.monotonic(), 0
-
-        def tell_progress(_: object) -> None:
-            nonlocal told
-            if time.monotonic() - started > told + _TELL_EVERY:
+        while not self.answers():
+            console, waited = _end_of(console_log), time.monotonic() - started
+            watch(console)
+            if waited > timeout or not self.running:
+                end = tools.last_lines(console[-1000:] or "with nothing")
+                raise NotReady(f"The guest agent of '{self.name}' never answered. {advice} Its console ended: {end}")
+            if waited > told + _TELL_EVERY:
                 told += _TELL_EVERY
                 log.info("VM '%s': booting for %d s; its console is in %s", self.name, told, console_log)
-
-        patience = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: isinstance(error, NotReady) and self.running),
-            stop=tenacity.stop_after_delay(timeout),
-            before_sleep=tell_progress,
-            wait=tenacity.wait_fixed(0.5),
-            reraise=True,
-        )
-        try:
-            patience(self._ask, "guest-ping")
-        except NotReady as error:
-            console = ""
-            with contextlib.suppress(OSError):
-                console = _printable(console_log.read_bytes()[-1000:])
-            raise NotReady(
-                f"The guest agent of '{self.name}' never answered. Install qemu-guest-agent in the image, or "
-                f"set `agent: false`. Its console ended: {tools.last_lines(console or 'with nothing')}"
-            ) from error
-
-    def wait_for_cloud_init(self) -> None:
-        """A failure is the user data's, and no reason to take the VM away from one who wants to look into it."""
-        if self.run(["cloud-init", "status", "--wait"], timeout=_SET_UP_TIMEOUT).status == _CLOUD_INIT_FAILED:
-            log.warning("cloud-init failed in the VM '%s'. See its /var/log/cloud-init-output.log.", self.name)
+            time.sleep(0.5)
 
     def boot_id(self) -> bytes:
         return self.run(["cat", "/proc/sys/kernel/random/boot_id"], timeout=_REPLY_TIMEOUT).stdout
@@ -129,7 +121,7 @@ class Guest:
         return {name: facts.port_address(root, member) for name, member in devices.items()}
 
     def set_up(self, order: Document) -> None:
-        request = documents.encode({"version": vm_files.GUEST_PROTOCOL, **order})
+        request = documents.encode({"version": vm_files.GUEST_PROTOCOL, **order, "ports": self.ports_of(order["real"])})
         self._succeeded(self.run(["sh", "-c", _BOOTSTRAP], request, _SET_UP_TIMEOUT))
 
     def _succeeded(self, finished: Finished) -> Finished:
@@ -153,17 +145,11 @@ class Guest:
         return field(documents.decode(reply.encode()), "return", dict)
 
 
-def set_up(args: Args) -> None:
-    """A VM that is off is set up when `vnpu start` starts it."""
-    if args["order"] is not None:
-        guest = Guest(args["uri"], args["uuid"])
-        if guest.running:
-            is_cloud = args.get("cloud_init")
-            console = Path(args["folder"], vm_files.CONSOLE_LOG)
-            guest.wait_for_boot(console, _CLOUD_BOOT_TIMEOUT if is_cloud else _BOOT_TIMEOUT)
-            if is_cloud:
-                guest.wait_for_cloud_init()
-            guest.set_up(args["order"] | {"ports": guest.ports_of(args["order"]["real"])})
+def _end_of(console_log: Path) -> str:
+    with contextlib.suppress(OSError), console_log.open("rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - _CONSOLE_END, 0))
+        return _printable(file.read(_CONSOLE_END))
+    return ""
 
 
 def _output(state: Document, key: str) -> bytes:

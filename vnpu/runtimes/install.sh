@@ -59,12 +59,14 @@ END
 Description=vnpu's stand-in for qemu-guest-agent
 ConditionPathExists=!/usr/sbin/qemu-ga
 ConditionPathExists=!/usr/bin/qemu-ga
-ConditionPathExists=/dev/disk/by-id/virtio-vnpu-payload
 
 [Service]
+# Only in a VM that vnpu sets up. udev's link to that disk may not be there yet.
+ExecCondition=/bin/sh -c 'grep -qx vnpu-payload /sys/block/*/serial'
 ExecStart=/usr/local/bin/vnpu agent-channel
 KillMode=process
 Restart=on-failure
+RestartSec=2
 
 [Install]
 WantedBy=multi-user.target
