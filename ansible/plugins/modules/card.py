@@ -1,0 +1,122 @@
+"""The module vnpu.vnpu.card."""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+from ansible_collections.vnpu.vnpu.plugins.module_utils.command import COMMON_OPTIONS, NOT_FOUND, STATE, Vnpu, given
+from ansible_collections.vnpu.vnpu.plugins.module_utils.result import finish
+
+DOCUMENTATION = r"""
+module: card
+short_description: Manage an emulated card, or take any card out of the pool
+description:
+  - With O(cpus) and O(memory), makes an emulated card or changes it while it runs. A setting that is left out
+    goes back to vnpu's default.
+  - Without them, the card must exist, and may be a real one. Only O(enabled) is then set.
+author: The vnpu project
+extends_documentation_fragment: [vnpu.vnpu.common, vnpu.vnpu.common.changes]
+options:
+  name:
+    description: The card's name, or a real card's PCI address in quotes.
+    type: str
+    required: true
+  state:
+    description: Only an emulated card that has no slices can be removed.
+    type: str
+    choices: [present, absent]
+    default: present
+  cpus:
+    description: The host CPUs that it owns, such as V(1), V(2-3) or V(0-7,^4).
+    type: list
+    elements: str
+  memory:
+    description: The memory that its slices divide, such as V(4GiB).
+    type: str
+  policy:
+    description: How slices share it. A policy's name or number, or V(/PATH/FILE.py:FUNCTION).
+    type: str
+  max_instances:
+    description: The most slices that the host may cut.
+    type: int
+  sandbox:
+    description: vnpu's default is V(true). Without it, a model can harm the host.
+    type: bool
+  engine:
+    description: An engine's name, or a mapping of C(name), C(device), C(path), C(options) and C(preemption_level).
+    type: raw
+  enabled:
+    description: Whether it gives new slices. Those that it has go on working. If left out, it stays as it is.
+    type: bool
+"""
+
+EXAMPLES = r"""
+- name: Make an emulated card
+  vnpu.vnpu.card:
+    name: npu0
+    cpus: 2-3
+    memory: 4GiB
+    policy: weighted
+
+- name: Take a real card out of the pool
+  vnpu.vnpu.card:
+    name: "0000:81:00.0"
+    enabled: false
+"""
+
+RETURN = r"""
+changes:
+  description: What changed, or would. Each entry has C(action), C(kind), C(name), C(before) and C(after).
+  returned: success
+  type: list
+  elements: dict
+"""
+
+OPTIONS = {
+    "name": {"type": "str", "required": True},
+    "state": STATE,
+    "cpus": {"type": "list", "elements": "str"},
+    "memory": {"type": "str"},
+    "policy": {"type": "str"},
+    "max_instances": {"type": "int"},
+    "sandbox": {"type": "bool"},
+    "engine": {"type": "raw"},
+    "enabled": {"type": "bool"},
+}
+
+
+def spec_of(params: dict[str, Any]) -> dict[str, Any]:
+    emulated = given(params, "memory", "sandbox", "engine") | {"cpus": ",".join(params["cpus"])}
+    card = given(params, "name", "policy", "max_instances") | {"emulated": emulated}
+    return {"name": "vnpu.vnpu.card", "cards": [card]}
+
+
+def exists(vnpu: Vnpu, name: str) -> bool:
+    """Unlike a report, a dry run writes nothing, not even an empty ledger."""
+    return vnpu.ask("card-disable", "--dry-run", subject=name, tolerated=[NOT_FOUND]) is not None
+
+
+def main() -> None:
+    module = AnsibleModule(
+        COMMON_OPTIONS | OPTIONS,
+        supports_check_mode=True,
+        required_together=[("cpus", "memory")],
+        required_by=dict.fromkeys(("policy", "max_instances", "sandbox", "engine"), ("cpus", "memory")),
+    )
+    vnpu, params, name = Vnpu(module), module.params, module.params["name"]
+    if params["state"] == "absent":
+        removed = vnpu.change("card-delete", subject=name, tolerated=[NOT_FOUND])
+        if removed is None and exists(vnpu, name):
+            module.fail_json(msg=f"The card '{name}' is not emulated, so it cannot be removed. Use `enabled: false`.")
+        finish(module, removed)
+    applied = None if params["cpus"] is None else vnpu.change_by_spec("apply", spec_of(params))
+    if params["enabled"] is None:
+        if applied is None:
+            vnpu.ask("card-disable", "--dry-run", subject=name)  # For its refusal, if there is no such card.
+        finish(module, applied)
+    if applied and module.check_mode and not exists(vnpu, name):
+        finish(module, applied)
+    finish(module, applied, vnpu.change("card-enable" if params["enabled"] else "card-disable", subject=name))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,2 @@
+---
+vnpu_boot_reboot: false

@@ -1,0 +1,5 @@
+---
+galaxy_info:
+  description: Prepares a guest for vnpu with packages, the guest package and interrupts
+  standalone: false
+dependencies: []

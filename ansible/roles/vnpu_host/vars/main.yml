@@ -1,0 +1,66 @@
+---
+vnpu_host_family_packages:
+  Debian:
+    - "{{ 'qemu-system-arm' if ansible_facts.architecture == 'aarch64' else 'qemu-system-x86' }}"
+    - "{{ 'qemu-efi-aarch64' if ansible_facts.architecture == 'aarch64' else 'ovmf' }}"
+    - qemu-utils
+    - libvirt-daemon-system
+    - libvirt-daemon-driver-qemu
+    - libvirt-clients
+    - libvirt-dev
+    - podman
+    - runc
+    - netavark
+    - iptables
+    - bubblewrap
+    - libseccomp2
+    - squashfs-tools
+    - xorriso
+    - python3-venv
+    - python3-dev
+    - gcc
+    - libc6-dev
+    - pkg-config
+  RedHat:
+    - qemu-kvm
+    - qemu-img
+    - libvirt-daemon-kvm
+    - libvirt-client
+    - libvirt-devel
+    - podman
+    - bubblewrap
+    - libseccomp
+    - squashfs-tools
+    - xorriso
+    - python3-devel
+    - gcc
+    - pkgconf-pkg-config
+vnpu_host_libvirt_unit: "{{ 'virtqemud.socket' if ansible_facts.os_family == 'RedHat' else 'libvirtd.service' }}"
+
+vnpu_host_from_wheel: "{{ vnpu_host_source.endswith('.whl') }}"
+vnpu_host_from_git: "{{ not vnpu_host_from_wheel and vnpu_host_source is match('[a-z+]+://|[^/]+@[^/]+:') }}"
+vnpu_host_copies: "{{ vnpu_host_venv }}/source"
+vnpu_host_local_source: >-
+  {{ vnpu_host_copies ~ '/git' if vnpu_host_from_git
+  else vnpu_host_copies ~ '/' ~ vnpu_host_source | basename if vnpu_host_source_on_controller | bool
+  else vnpu_host_source }}
+
+vnpu_host_iommu_options:
+  x86_64: "{{ (['intel_iommu=on'] if 'GenuineIntel' in ansible_facts.processor else []) + ['iommu=pt'] }}"
+  aarch64: [iommu.passthrough=1]
+vnpu_host_kernel_options: >-
+  {%- set options = [] + (vnpu_host_iommu_options[ansible_facts.architecture] if vnpu_host_iommu | bool else []) -%}
+  {%- for size, count in vnpu_host_huge_pages | dictsort -%}
+  {%- set _ = options.append('hugepagesz=' ~ size ~ ' hugepages=' ~ count) -%}
+  {%- endfor -%}
+  {{ options }}
+
+vnpu_host_stamp: "{{ vnpu_host_venv }}/source-digest"
+# Check mode fetches nothing, so the source may be missing or old. The fetch's own result then speaks for it.
+vnpu_host_fetch_pending: "{{ ansible_check_mode and (vnpu_host_copied is changed or vnpu_host_cloned is changed) }}"
+vnpu_host_digest: >-
+  {{ 'unknown' if vnpu_host_fetch_pending
+  else (vnpu_host_source_files.files | map(attribute='checksum') | sort + [vnpu_host_source_file.stat.checksum]
+  if not vnpu_host_from_wheel else [vnpu_host_source_file.stat.checksum]) | join | hash('sha256') }}
+vnpu_host_outdated: "{{ vnpu_host_stamped.content | default('') | b64decode | trim != vnpu_host_digest }}"
+vnpu_host_pip: "{{ [vnpu_host_venv ~ '/bin/python', '-m', 'pip', 'install', '--quiet'] + vnpu_host_pip_arguments }}"
