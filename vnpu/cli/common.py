@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
 explain = click.option("--explain", is_flag=True, help="Say why each placement won over the others.")
 _MOST_INDENTED_ROWS = 100  # More get a line each: Python indents JSON five times as slowly as it writes it.
-_SIZES = ("memory", "free_memory", "max_memory", "memory_used")
+_SIZES = ("memory", "free_memory", "max_memory", "memory_used", "disk")
 _SHARES = ("share", "free_share", "share_of_card", "ceiling")
 
 
@@ -56,7 +57,7 @@ def guest_timeout(command: F) -> F:
 
 def show_progress() -> None:
     """Long commands name their steps to a person, without being asked."""
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() or os.environ.get("VNPU_PROGRESS"):  # A person at the far end of SSH sets that.
         logging.getLogger().setLevel(logging.INFO)
 
 
@@ -68,14 +69,18 @@ def print_json(value: object) -> None:
 
 
 def print_plan(plan: Plan, json_wanted: bool, only_planned: bool) -> None:
-    report = changes.report(plan)
+    print_changes(changes.report(plan), json_wanted, only_planned)
+
+
+def print_changes(report: Row, json_wanted: bool, only_planned: bool) -> None:
     if json_wanted:
         print_json(report)
         return
-    lines = [*plan.explanation, report["diff"] if only_planned else ""]
+    lines = [*report["explanation"], report["diff"] if only_planned else ""]
     for change in report["changes"]:
         verb = f"Would {change['action']}" if only_planned else f"{change['action'].title()}d"
-        lines.append(f"{verb} {describe(key_of(change['kind'], change['name']))}")
+        place = f" on {change['host']}" if change.get("host") else ""
+        lines.append(f"{verb} {describe(key_of(change['kind'], change['name']))}{place}")
     click.echo("\n".join(filter(None, (*lines, "" if report["changed"] else "Nothing to change"))))
 
 
@@ -92,7 +97,7 @@ def print_outcome(verb: str, subject: str, json_wanted: bool, only_planned: bool
         print_json({"changed": True})
     else:
         done = {"start": "Started", "stop": "Stopped", "destroy": "Destroyed", "shut down": "Shutting down"}
-        done |= {"reboot": "Rebooted", "undefine": "Undefined"}
+        done |= {"reboot": "Rebooted", "undefine": "Undefined", "publish": "Published", "forget": "Forgot"}
         click.echo(f"{f'Would {verb}' if only_planned else done[verb]} {subject}")
 
 

@@ -124,6 +124,7 @@ def watch(target: Target, interval: float, as_json: bool) -> None:
     \b
     vnpu watch --json
     """
+    from vnpu.fleet.publish import keep_published
     from vnpu.manager.watch import Watcher, events
 
     def tell(event: dict[str, object]) -> None:
@@ -138,6 +139,7 @@ def watch(target: Target, interval: float, as_json: bool) -> None:
             manager = target.manager()
             try:
                 watcher.look(manager, appeared)
+                keep_published(manager)
             finally:
                 manager.ledger.close()
         except VnpuError as error:

@@ -47,6 +47,18 @@ class _LazyGroup(click.Group):
             offer_names(command)
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, arguments = super().resolve_command(ctx, args)
+        uri = ctx.params.get("uri") or os.environ.get("LIBVIRT_DEFAULT_URI", "")
+        if command and uri.startswith("qemu+ssh:") and not ctx.resilient_parsing:
+            from vnpu.cli.forwarding import forward
+
+            _set_up_logging(ctx.params["verbose"])
+            forward(ctx, command, arguments)
+        return name, command, arguments
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         from vnpu.cli.manual import sections
 
@@ -58,6 +70,13 @@ class _LazyGroup(click.Group):
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def _set_up_logging(verbose: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger().setLevel(logging.INFO if verbose else logging.WARNING)
 
 
 @click.group(cls=_LazyGroup, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -101,9 +120,7 @@ def cli(
     """
     from vnpu.manager.target import Target
 
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    logging.basicConfig(level=logging.INFO if verbose else logging.WARNING, handlers=[handler])
+    _set_up_logging(verbose)
     context.obj = Target.of(uri, state_dir, sysfs_root, settings)
     if context.invoked_subcommand is None:
         from vnpu.cli.shell import Shell

@@ -17,6 +17,7 @@ _PACKAGES = {
     "mkfs.ext4": "e2fsprogs",
     "modprobe": "kmod",
     "mksquashfs": "squashfs-tools",
+    "ssh": "openssh-client",
     "ssh-keygen": "openssh-client",
     "qemu-img": "qemu-utils (qemu-img on Fedora)",
 }

@@ -26,14 +26,14 @@ log = logging.getLogger(__name__)
 _REBOOT_TIMEOUT = 300
 
 
-def start_vm(manager: Manager, name: str) -> None:
+def start_vm(manager: Manager, name: str, wait: bool = True) -> None:
     """Start any domain. If vnpu made it, also wait for its guest and set that up."""
     domain = _changeable(manager, name, must_run=False)
     if manager.dry_run:
         return
     manager.restore([key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == domain.uuid], strict=True)
     domains.start({"uri": manager.uri, "uuid": domain.uuid, "start": True})
-    for step in _set_up_steps(manager, domain):
+    for step in _set_up_steps(manager, domain) if wait else ():
         manager.journal.do(key_of("vm", domain.name), step)
 
 

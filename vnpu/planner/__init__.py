@@ -97,12 +97,13 @@ def plan_remake(host: Host, drivers: Mapping[str, Driver], vm: VmSpec) -> Plan:
     return finish(draft)
 
 
-def plan_entry(host: Host, drivers: Mapping[str, Driver], entry: Resource) -> Plan:
-    """Add a flavor, an image or a keypair."""
+def plan_entries(host: Host, drivers: Mapping[str, Driver], entries: Iterable[Resource]) -> Plan:
+    """Add flavors, images or keypairs."""
     draft = Draft(host, drivers)
-    if draft.find(type(entry.record), entry.record.name) is not None:
-        raise BadInput(f"The {describe(entry.key)} exists already. Choose another name, or delete it.")
-    draft.put(entry)
+    for entry in entries:
+        if draft.find(type(entry.record), entry.record.name) is not None:
+            raise BadInput(f"The {describe(entry.key)} exists already. Choose another name, or delete it.")
+        draft.put(entry)
     return draft.plan()
 
 

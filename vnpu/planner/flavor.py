@@ -34,8 +34,8 @@ def sized(wanted: SliceSpec, settings: Settings) -> SliceSpec:
 
 
 def _with_counted_slices(vm: VmSpec, settings: Settings) -> VmSpec:
-    units = [(name, count, _alias(name, settings)) for name, count in vm.aliases.items()]
-    units += [(name, count, _resource(name, settings)) for name, count in vm.resources.items() if count]
+    units = [(name, count, alias_unit(name, settings)) for name, count in vm.aliases.items()]
+    units += [(name, count, resource_unit(name, settings)) for name, count in vm.resources.items() if count]
     unnamed = [one for one in vm.slices if not one.name]
     units += [("vnpu", len(unnamed), unit) for unit in unnamed[:1]]
     counted = [
@@ -46,14 +46,14 @@ def _with_counted_slices(vm: VmSpec, settings: Settings) -> VmSpec:
     return replace(vm, slices=(*(one for one in vm.slices if one.name), *counted), aliases={}, resources={})
 
 
-def _alias(name: str, settings: Settings) -> SliceSpec:
+def alias_unit(name: str, settings: Settings) -> SliceSpec:
     if name not in settings.aliases:
         known = ", ".join(settings.aliases) or "none"
         raise BadInput(f"There is no PCI alias '{name}' (this host has: {known}). Add it to `aliases` in the settings.")
     return SliceSpec("", match=settings.aliases[name])
 
 
-def _resource(name: str, settings: Settings) -> SliceSpec:
+def resource_unit(name: str, settings: Settings) -> SliceSpec:
     if name in settings.resources:
         return settings.resources[name]
     if ids := _PCI_CLASS.fullmatch(name):

@@ -40,7 +40,7 @@ def examine(layout: Layout, uri: str) -> list[Finding]:
         "libvirt": lambda: _libvirt(uri),
         "kvm": _kvm,
         "transport": _transport,
-        "disk-tools": lambda: ", ".join(tools.require(tool) for tool in ("qemu-img", "mksquashfs")),
+        "disk-tools": lambda: ", ".join(tools.require(tool) for tool in ("qemu-img", "mksquashfs", "xorriso")),
         "podman": _podman,
         "confinement": lambda: _confinement(layout),
         "iommu": lambda: hardware.iommu(topology()),

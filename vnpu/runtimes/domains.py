@@ -71,7 +71,10 @@ def is_remote(uri: str) -> bool:
 
 def check_local(uri: str) -> None:
     if is_remote(uri):
-        raise BadInput(f"{uri} is another host, and this command would change this one. Run vnpu there.")
+        raise BadInput(
+            f"{uri} is another host, and this command would change this one. Use a qemu+ssh URI, "
+            "without --settings or --sysfs-root."
+        )
 
 
 def assumed_hypervisor(uri: str) -> Hypervisor:
@@ -84,6 +87,8 @@ def observe(uri: str) -> Hypervisor:
 
     with explained("describe the host"):
         capabilities = xml.parse(connection(uri).getCapabilities(), "capabilities")
+        number = connection(uri).getLibVersion()
+    version = number // 1_000_000, number // 1000 % 1000, number % 1000
     kvm = capabilities.find("guest/arch/domain[@type='kvm']") is not None
     has_dac = capabilities.find("host/secmodel[model='dac']") is not None
     label = capabilities.findtext("host/secmodel[model='dac']/baselabel")
@@ -91,7 +96,7 @@ def observe(uri: str) -> Hypervisor:
     models = [model.text for model in capabilities.findall("host/secmodel/model")]
     confinement = next((model for model in models if model in ("apparmor", "selinux")), None)
     kvm = kvm and (is_remote(uri) or machine.has_kvm())
-    return Hypervisor(uri, kvm, (user, group), has_dac, read_all(uri), confinement=confinement)
+    return Hypervisor(uri, kvm, (user, group), has_dac, read_all(uri), confinement=confinement, version=version)
 
 
 def topology_of(uri: str) -> Topology:

@@ -1,0 +1,1 @@
+"""Several hosts: commands over SSH, and OpenStack Placement to choose among them."""

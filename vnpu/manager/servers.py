@@ -1,0 +1,155 @@
+"""Servers: VMs made from a flavor and an image. The keys of these rows are public JSON fields."""
+
+import functools
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from vnpu import planner
+from vnpu.drivers import DRIVERS
+from vnpu.manager import catalog, lifecycle
+from vnpu.manager.core import Manager
+from vnpu.manager.reports import Row
+from vnpu.model.catalog import DiskImage, Flavor, Keypair
+from vnpu.model.errors import BadInput, NotFound
+from vnpu.model.host import Host
+from vnpu.model.plan import Plan, Resource, State
+from vnpu.model.records import Vm, key_of
+from vnpu.model.spec import CloudInit, Network, ServerOrigin, Spec, VmSpec
+from vnpu.model.units import format_size, parse_name
+from vnpu.runtimes import domains
+
+log = logging.getLogger(__name__)
+# OpenStack's words for the ledger's states, and for libvirt's.
+_UNSETTLED = {State.CREATING: "BUILD", State.MARKED: "DELETING", State.DELETING: "DELETING", State.QUARANTINED: "ERROR"}
+_STATUSES = {"shut off": "SHUTOFF", "paused": "PAUSED", "pmsuspended": "SUSPENDED", "crashed": "ERROR"}
+
+
+@dataclass(frozen=True)
+class Order:
+    """It travels between hosts, so a field may be added only with a default."""
+
+    names: tuple[str, ...]
+    flavor: Flavor
+    image: str
+    keypair: Keypair | None = None
+    user_data: str = ""  # In base64.
+    networks: tuple[Network, ...] = ()
+    wait: bool = False
+
+
+def numbered(name: str, count: int) -> tuple[str, ...]:
+    return (name,) if count == 1 else tuple(parse_name(f"{name}-{number}") for number in range(1, count + 1))
+
+
+def create(manager: Manager, order: Order) -> Plan:
+    image, keypair = manager.record(DiskImage, order.image), order.keypair
+    _check_disk(order.flavor, image)
+    like = VmSpec(
+        "",
+        image=image.path,
+        kernel=image.kernel,
+        initrd=image.initrd,
+        cmdline=image.cmdline,
+        firmware=image.firmware,
+        disk=order.flavor.disk or None,
+        networks=order.networks,
+        cloud_init=CloudInit(order.user_data, (keypair.public_key,) if keypair else ()),
+        server=ServerOrigin(order.flavor.name, image.name, keypair.name if keypair else None),
+        **catalog.vm_fields(order.flavor),
+    )
+    spec = Spec(vms=tuple(replace(like, name=name) for name in order.names))
+    return manager.apply(spec, only_new=True, wait=order.wait)
+
+
+def resize(manager: Manager, name: str, flavor: Flavor, wait: bool) -> Plan:
+    """A running server is shut down only once the change is known to fit, and is started again whatever happens."""
+    vm = find(manager, name)
+    decide = functools.partial(_plan_resize, name=name, flavor=flavor)
+    _check_disk(flavor, manager.record(DiskImage, _origin(vm).image))
+    host = manager.observe(ask_libvirt=True)
+    was_running = domains.named(manager.uri, vm.uuid).running
+    plan = decide(_with_stopped(host, vm))
+    if manager.dry_run or not plan.changes:
+        return plan
+    if was_running:
+        log.info("VM '%s': shutting down", name)
+        lifecycle.stop_gracefully(manager, name)
+    try:
+        return manager.change(decide, ask_libvirt=True, wait=False)
+    finally:
+        if was_running:
+            lifecycle.start_vm(manager, name, wait)
+
+
+def delete(manager: Manager, names: Collection[str]) -> Plan:
+    return manager.delete([key_of("vm", find(manager, name).name) for name in names])
+
+
+def find(manager: Manager, name: str) -> Vm:
+    for vm in manager.records(Vm):
+        if vm.name == name and vm.spec.server:
+            return vm
+    raise missing(name)
+
+
+def missing(name: str) -> NotFound:
+    return NotFound(f"There is no server '{name}'. See `vnpu server-list`.")
+
+
+def rows(manager: Manager) -> list[Row]:
+    resources = manager.ledger.resources()
+    vms = sorted((vm for vm in manager.records(Vm) if vm.spec.server), key=lambda vm: vm.name)
+    states = {one.uuid: one.state for uri in {vm.uri for vm in vms} for one in domains.list_all(uri)}
+    return [_row(vm, resources[key], states.get(vm.uuid)) for vm in vms if (key := key_of("vm", vm.name)) in resources]
+
+
+def _row(vm: Vm, resource: Resource, state: str | None) -> Row:
+    origin = _origin(vm)
+    status = _UNSETTLED.get(resource.state) or (_STATUSES.get(state, "ACTIVE") if state else "ERROR")
+    lost = "Its domain was removed. Only its disk is left." if status == "ERROR" and state is None else None
+    return {
+        "name": vm.name,
+        "uuid": vm.uuid,
+        "status": status,
+        "problem": resource.problem or lost,
+        "flavor": origin.flavor,
+        "image": origin.image,
+        "key_name": origin.keypair,
+        "vcpus": vm.spec.vcpus,
+        "memory": vm.spec.memory,
+        "disk": vm.spec.disk,
+        "slices": [key.partition("/")[2] for key in resource.needs if key.startswith("slice/")],
+        "networks": [network.name for network in vm.spec.networks],
+        "addresses": domains.addresses(vm.uri, vm.uuid) if status == "ACTIVE" and vm.spec.networks else [],
+    }
+
+
+def _origin(vm: Vm) -> ServerOrigin:
+    assert vm.spec.server is not None
+    return vm.spec.server
+
+
+def _check_disk(flavor: Flavor, image: DiskImage) -> None:
+    if 0 < flavor.disk < image.size:
+        raise BadInput(
+            f"The flavor '{flavor.name}' has a disk of {format_size(flavor.disk)}, and the image '{image.name}' needs "
+            f"{format_size(image.size)}. Choose a flavor with a larger disk."
+        )
+
+
+def _plan_resize(host: Host, name: str, flavor: Flavor) -> Plan:
+    resource = host.resources.get(key_of("vm", name))
+    if resource is None or not isinstance(resource.record, Vm):
+        raise missing(name)
+    old, origin = resource.record.spec, replace(_origin(resource.record), flavor=flavor.name)
+    spec = replace(old, max_vcpus=None, current_memory=None, iommu=True, disk=flavor.disk or old.disk, server=origin)
+    return planner.plan_remake(host, DRIVERS, replace(spec, **catalog.vm_fields(flavor)))
+
+
+def _with_stopped(host: Host, vm: Vm) -> Host:
+    found = [
+        replace(one, state="shut off", live_xml=None, facts=one.facts[:1]) if one.uuid == vm.uuid else one
+        for one in host.hypervisor.domains
+    ]
+    return replace(host, hypervisor=replace(host.hypervisor, domains=tuple(found)))
