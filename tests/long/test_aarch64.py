@@ -69,6 +69,7 @@ def test_a_model_runs_in_an_arm_guest(host):
     }
     guest |= {
         "cmdline": "console=ttyAMA0 quiet cryptomgr.notests",
+        "firmware": "efi",
         "emulator": str(private_qemu.ensure(cache, print, "aarch64")),
     }
     host.run("apply", host.spec({"cards": [card_spec()], "slices": [lent], "vms": [guest]}))

@@ -20,9 +20,17 @@ def default_for(arch: str) -> str | None:
 
 
 @functools.cache
+def version_of(emulator: str) -> tuple[int, ...]:
+    """Empty, and so below any version, if it does not say."""
+    with contextlib.suppress(VnpuError, OSError):
+        if found := re.search(r"version (\d+)\.(\d+)\.(\d+)", tools.run(emulator, "-version", timeout=_TIMEOUT).stdout):
+            return tuple(map(int, found.groups()))
+    return ()
+
+
+@functools.cache
 def has_vfio_user(emulator: str) -> bool:
     with contextlib.suppress(VnpuError, OSError):
-        version = re.search(r"version (\d+)\.(\d+)\.(\d+)", tools.run(emulator, "-version", timeout=_TIMEOUT).stdout)
-        if version and tuple(map(int, version.groups())) >= FIRST_WITH_VFIO_USER:
+        if version_of(emulator) >= FIRST_WITH_VFIO_USER:
             return '"vfio-user-pci"' in tools.run(emulator, "-device", "help", timeout=_TIMEOUT).stdout
     return False

@@ -107,7 +107,7 @@ class Manager:
         hypervisor = domains.observe(self.uri) if ask_libvirt else domains.assumed_hypervisor(self.uri)
         if self._libvirt_applies and not domains.is_remote(self.uri):
             hypervisor = replace(hypervisor, default_emulator=emulators.default_for)
-        hypervisor = replace(hypervisor, has_vfio_user=emulators.has_vfio_user)
+        hypervisor = replace(hypervisor, has_vfio_user=emulators.has_vfio_user, emulator_version=emulators.version_of)
         return Host(self.layout, self.topology, self.found_cards, self.ledger.resources(), hypervisor, self.settings())
 
     def recover(self, ask_libvirt: bool = True) -> None:

@@ -20,9 +20,11 @@ class Hypervisor:
     domains: tuple[Domain, ...] = ()  # Empty also when libvirt was not asked.
     is_preview: bool = False  # Only the XML is wanted, so what bars changing a domain is no bar.
     confinement: str | None = None  # "apparmor" or "selinux", if libvirt confines QEMU with it.
+    version: tuple[int, ...] | None = None  # libvirt's, if it was asked.
     # These run a program, so they are asked only when a plan needs to know. They take an architecture and a path.
     default_emulator: Callable[[str], str | None] = lambda _: None
     has_vfio_user: Callable[[str], bool] = lambda _: False
+    emulator_version: Callable[[str], tuple[int, ...]] = lambda _: ()
 
     def domain(self, name_or_uuid: str) -> Domain | None:
         return next((domain for domain in self.domains if name_or_uuid in (domain.name, domain.uuid)), None)

@@ -166,6 +166,15 @@ class VmSpec:
     networks: tuple[Network, ...] = ()
     cloud_init: CloudInit | None = None
     server: ServerOrigin | None = None
+    without_secure_boot: bool = False  # The planner's choice. Otherwise libvirt picks the UEFI, often one with keys.
+
+    @property
+    def is_efi(self) -> bool:
+        return self.firmware == "efi" or (self.arch == "aarch64" and not self.kernel)
+
+    @property
+    def has_acpi(self) -> bool:
+        return self.arch == "x86_64" or self.is_efi  # On ARM it takes UEFI.
 
     @classmethod
     def untouched(cls, name: str) -> "VmSpec":

@@ -14,7 +14,7 @@ from vnpu.model.records import Card, Grant, Vm, key_of
 from vnpu.model.spec import SliceSpec, Tuning, VmSpec
 from vnpu.model.transports import VFIO_USER
 from vnpu.model.units import WHOLE, format_size
-from vnpu.planner import pools, transport
+from vnpu.planner import firmware, pools, transport
 from vnpu.planner.capacity import refusal
 from vnpu.planner.claims import Claims, cards_in
 from vnpu.planner.draft import Draft
@@ -67,7 +67,7 @@ def put_vm(draft: Draft, spec: VmSpec, prune: bool = False, place_anew: bool = F
         if volume.is_path and not volume.read_only
     ]
     if not spec.existing:
-        spec = _settled(draft, spec, old)
+        spec = firmware.settle(draft, _settled(draft, spec, old), old)
     spec = transport.settle(draft, spec, old, domain)
     vm = Vm(spec.name, spec, host.hypervisor.uri, identity, placement)
     draft.put(Resource(vm, _steps(host, vm)))
@@ -179,7 +179,8 @@ def _steps(host: Host, vm: Vm) -> tuple[Step, ...]:
     needs = {"transport": VFIO_USER} if spec.transport == VFIO_USER else {}
     # Keys that have no value are left out, so that the steps of a VM from an earlier release stay as they are.
     size = {"size": spec.disk} if spec.disk else {}
-    seed = {"seed": {"name": vm.name, "uuid": vm.uuid, **to_plain(spec.cloud_init)}} if spec.cloud_init else {}
+    about = {"name": vm.name, "uuid": vm.uuid, "macs": vm_files.macs(spec, vm.uuid)}
+    seed = {"seed": about | to_plain(spec.cloud_init)} if spec.cloud_init else {}
     return (
         Step("vm.disk", folder | size | {name: getattr(spec, name) for name in BOOT_FILES}),
         Step("vm.payload", folder | needs | seed | {"cargo": to_plain(vm_files.cargo(spec)) if spec.agent else None}),

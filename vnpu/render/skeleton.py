@@ -1,6 +1,5 @@
 """The fixed part of a VM that vnpu creates: how it boots, and its ordinary devices."""
 
-import hashlib
 from pathlib import Path
 
 from lxml import etree
@@ -30,7 +29,7 @@ def skeleton(spec: VmSpec, uuid: str, folder: Path, relabels: bool) -> str:
     virtio.append(append(devices, "controller", type="virtio-serial", index=0))
     append(append(devices, "serial", type="pty"), "log", file=folder / vm_files.CONSOLE_LOG, append="off")
     append(append(devices, "channel", type="unix"), "target", type="virtio", name="org.qemu.guest_agent.0")
-    virtio += [_interface(devices, network, f"{uuid}/{number}") for number, network in enumerate(spec.networks)]
+    virtio += [_interface(devices, *one) for one in zip(spec.networks, vm_files.macs(spec, uuid), strict=True)]
     virtio.append(append(devices, "rng", model="virtio"))
     append(virtio[-1], "backend", "/dev/urandom", model="random")
     virtio.append(append(devices, "memballoon", model="virtio"))
@@ -44,10 +43,9 @@ def skeleton(spec: VmSpec, uuid: str, folder: Path, relabels: bool) -> str:
     return etree.tostring(domain, encoding="unicode") + "\n"
 
 
-def _interface(devices: Element, network: Network, identity: str) -> Element:
-    """libvirt would draw a new address whenever the domain is written anew."""
+def _interface(devices: Element, network: Network, mac: str) -> Element:
     element = append(devices, "interface", type=network.kind)
-    append(element, "mac", address=network.mac or "52:54:00:" + hashlib.sha256(identity.encode()).digest()[:3].hex(":"))
+    append(element, "mac", address=mac)
     append(element, "source", **{network.kind: network.name})
     append(element, "model", type="virtio")
     return element
@@ -55,9 +53,11 @@ def _interface(devices: Element, network: Network, identity: str) -> Element:
 
 def _boot(domain: Element, spec: VmSpec, folder: Path) -> None:
     system = append(domain, "os")
-    if spec.firmware == "efi" or (spec.arch == "aarch64" and not spec.kernel):
+    if spec.is_efi:
         system.set("firmware", "efi")
     append(system, "type", "hvm", arch=spec.arch, machine="q35" if spec.arch == "x86_64" else "virt")
+    if spec.without_secure_boot:
+        append(append(system, "firmware"), "feature", enabled="no").set("name", "enrolled-keys")
     if spec.kernel:
         append(system, "kernel", folder / vm_files.KERNEL)
         if spec.initrd:
@@ -71,8 +71,8 @@ def _boot(domain: Element, spec: VmSpec, folder: Path) -> None:
 
 def _processor(domain: Element, spec: VmSpec) -> None:
     features = append(domain, "features")
-    if spec.arch == "x86_64" or not spec.kernel or spec.firmware == "efi":
-        append(features, "acpi")  # On ARM it takes UEFI.
+    if spec.has_acpi:
+        append(features, "acpi")
     if spec.arch == "x86_64":
         append(features, "apic")
     else:

@@ -1,0 +1,37 @@
+"""What a VM that vnpu creates needs of its firmware."""
+
+from dataclasses import replace
+
+from vnpu.model.errors import NotReady
+from vnpu.model.records import Vm
+from vnpu.model.spec import VmSpec
+from vnpu.planner.draft import Draft
+
+# For a domain without ACPI, an older libvirt passes QEMU an option that it has since removed.
+_FIRST_LIBVIRT_WITHOUT_NO_ACPI, _FIRST_QEMU_WITHOUT_NO_ACPI = (9, 2, 0), (9, 0, 0)
+
+
+def settle(draft: Draft, spec: VmSpec, old: Vm | None) -> VmSpec:
+    """The spec's `arch`, `agent` and `emulator` must have been settled."""
+    if not spec.has_acpi and (old is None or old.spec.has_acpi or old.spec.emulator != spec.emulator):
+        _check_runs_without_acpi(draft, spec)
+    if old is not None and old.spec.is_efi:  # Its variables were made at its first start, with or without keys.
+        return replace(spec, without_secure_boot=old.spec.without_secure_boot)
+    # Secure Boot refuses a kernel that no shim vouches for, and locks Linux down, so that no agent can map a BAR.
+    return replace(spec, without_secure_boot=spec.is_efi and bool(spec.kernel or spec.agent))
+
+
+def _check_runs_without_acpi(draft: Draft, spec: VmSpec) -> None:
+    hypervisor = draft.host.hypervisor
+    if hypervisor.version is None or hypervisor.version >= _FIRST_LIBVIRT_WITHOUT_NO_ACPI:
+        return
+    emulator = spec.emulator or hypervisor.default_emulator(str(spec.arch))
+    if emulator is None or hypervisor.emulator_version(emulator) < _FIRST_QEMU_WITHOUT_NO_ACPI:
+        return
+    problem = (
+        f"The VM '{spec.name}' boots an ARM kernel without ACPI, which libvirt before 9.2 cannot ask of "
+        f"{emulator}. Set `firmware: efi`, or use a QEMU older than 9.0."
+    )
+    if not hypervisor.is_preview:
+        raise NotReady(problem)
+    draft.warnings.append(problem)
