@@ -40,7 +40,7 @@ def examine(layout: Layout, uri: str) -> list[Finding]:
         "libvirt": lambda: _libvirt(uri),
         "kvm": _kvm,
         "transport": _transport,
-        "disk-tools": lambda: ", ".join(tools.require(tool) for tool in ("qemu-img", "mksquashfs", "xorriso")),
+        "disk-tools": _disk_tools,
         "podman": _podman,
         "confinement": lambda: _confinement(layout),
         "iommu": lambda: hardware.iommu(topology()),
@@ -66,6 +66,13 @@ def _at_least(name: str, found: tuple[int, ...], oldest: tuple[int, int]) -> str
     if found < oldest:
         raise Drawback(f"{text} is older than any that vnpu is tested with. Upgrade to {oldest[0]}.{oldest[1]}.")
     return text
+
+
+def _disk_tools() -> str:
+    needed = [tools.require(tool) for tool in ("qemu-img", "mksquashfs")]
+    if tools.find("xorriso") is None:
+        raise Drawback("Without xorriso, no VM can be given to cloud-init, so `server-create` fails. Install it.")
+    return ", ".join(needed)
 
 
 def _engine() -> str:
