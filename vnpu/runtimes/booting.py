@@ -19,7 +19,8 @@ _QUESTION_TIMEOUT = 120
 _AGENT_START_TIMEOUT = 120
 _ADVICE = "Use an image that has cloud-init or qemu-guest-agent, and boots with this firmware."
 _FAILED, _NO_SUCH_COMMAND = 1, 127
-_LACKS_NUMPY = "import importlib.util; print(importlib.util.find_spec('numpy') is None)"
+# A bare folder of that name has no origin.
+_LACKS_NUMPY = "from importlib.util import find_spec; print(not getattr(find_spec('numpy'), 'origin', None))"
 
 
 def set_up(args: Args) -> None:
