@@ -65,7 +65,8 @@ def _boot(domain: Element, spec: VmSpec, folder: Path) -> None:
         append(system, "cmdline", f"{spec.cmdline}{' intel_iommu=on' if spec.iommu else ''}".strip())
     if spec.cloud_init:  # So that cloud-init tries no other data source, and no metadata address.
         about = append(append(domain, "sysinfo", type="smbios"), "system")
-        append(about, "entry", "ds=nocloud").set("name", "serial")
+        # Without dsmode, it would read the user data, and run its first commands, before the network is up.
+        append(about, "entry", "ds=nocloud;dsmode=net").set("name", "serial")
         append(system, "smbios", mode="sysinfo")
 
 
