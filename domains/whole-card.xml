@@ -2,7 +2,7 @@
   <name>tenant</name>
   <uuid>f15926c8-81a2-5bc4-a184-d48e08dfc5f3</uuid>
   <metadata>
-    <vnpu:vm xmlns:vnpu="urn:vnpu:domain:1" skeleton="2234b8c5ee26e7fd" owns="1-2">
+    <vnpu:vm xmlns:vnpu="urn:vnpu:domain:1" skeleton="a4d773e35ee28d0d" owns="1-2">
       <vnpu:slice name="whole" card="npu0"/>
       <vnpu:device kind="ivshmem" members="vnpu-whole"/>
     </vnpu:vm>
@@ -22,7 +22,7 @@
   <os firmware="efi">
     <type arch="x86_64" machine="q35">hvm</type>
     <firmware>
-      <feature enabled="no" name="enrolled-keys"/>
+      <feature enabled="no" name="secure-boot"/>
     </firmware>
   </os>
   <features>

@@ -10,7 +10,7 @@ from vnpu.model.errors import NotReady
 from vnpu.planner import firmware
 
 ARM = {"arch": "aarch64", "kernel": "/kernel"}
-NO_KEYS = "os/firmware/feature[@name='enrolled-keys'][@enabled='no']"
+SECURE_BOOT_OFF = "os/firmware/feature[@name='secure-boot'][@enabled='no']"
 
 
 def with_libvirt(version, host=HOST, **more):
@@ -42,7 +42,7 @@ def test_elsewhere_an_arm_kernel_boots_without_firmware(libvirt, emulator):
 
 
 @pytest.mark.parametrize(
-    ("more", "without_keys"),
+    ("more", "is_off"),
     [
         (ARM | {"firmware": "efi"}, True),
         ({"arch": "aarch64", "image": "/image", "agent": True}, True),
@@ -51,8 +51,8 @@ def test_elsewhere_an_arm_kernel_boots_without_firmware(libvirt, emulator):
         ({"kernel": "/kernel", "image": "/image", "agent": True}, False),
     ],
 )
-def test_secure_boot_is_off_where_it_would_stop_the_kernel_or_the_agent(more, without_keys):
-    assert (domain_of(HOST, **more).find(NO_KEYS) is not None) == without_keys
+def test_secure_boot_is_off_where_it_would_stop_the_kernel_or_the_agent(more, is_off):
+    assert (domain_of(HOST, **more).find(SECURE_BOOT_OFF) is not None) == is_off
     assert not plan(vm(**more), after(vm(**more))).changes
 
 
@@ -62,5 +62,5 @@ def test_a_vm_from_before_these_rules_stays_as_it_is(monkeypatch, more):
     with monkeypatch.context() as earlier:
         earlier.setattr(firmware, "settle", lambda draft, spec, old: spec)
         host = after(spec, with_libvirt((9, 0, 0)))
-    assert etree.fromstring(host.hypervisor.domains[0].xml).find(NO_KEYS) is None
+    assert etree.fromstring(host.hypervisor.domains[0].xml).find(SECURE_BOOT_OFF) is None
     assert not plan(spec, host).changes

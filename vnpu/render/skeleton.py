@@ -56,8 +56,8 @@ def _boot(domain: Element, spec: VmSpec, folder: Path) -> None:
     if spec.is_efi:
         system.set("firmware", "efi")
     append(system, "type", "hvm", arch=spec.arch, machine="q35" if spec.arch == "x86_64" else "virt")
-    if spec.without_secure_boot:
-        append(append(system, "firmware"), "feature", enabled="no").set("name", "enrolled-keys")
+    if spec.without_secure_boot:  # Not `enrolled-keys`: for that, Debian 12 names an ARM firmware that it lacks.
+        append(append(system, "firmware"), "feature", enabled="no").set("name", "secure-boot")
     if spec.kernel:
         append(system, "kernel", folder / vm_files.KERNEL)
         if spec.initrd:
