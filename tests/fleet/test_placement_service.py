@@ -224,7 +224,8 @@ def test_what_happens_behind_placements_back_is_mended_by_watch(fleet):
 def test_a_claim_whose_order_never_came_is_given_back_after_its_grace(fleet):
     program = f"""
 from vnpu.fleet.placement import *
-Placement(Fleet({fleet.placement.url!r})).write({{consumer_id("x"): Claim({{provider_id({fleet.alpha.uri!r}): {{"VCPU": 1}}}})}})
+claim = Claim({{provider_id({fleet.alpha.uri!r}): {{"VCPU": 1}}}})
+Placement(Fleet({fleet.placement.url!r})).write({{consumer_id("x"): claim}})
 """
     fleet.desk.call(sys.executable, "-c", program)
     fleet.alpha.run("fleet-publish")

@@ -52,7 +52,7 @@ def test_a_change_is_made_wholly_on_the_other_host(desk, alpha):
     assert desk.run("-c", ALPHA, "slice-create", "b", "--share", 20).stdout == "Created slice 'b'\n"
     assert (alpha.names("slice-list"), desk.names("slice-list")) == (["a", "b"], [])
     assert desk.json("-c", ALPHA, "slice-info", "b")["topology"]["host"] == "alpha"
-    assert "80" not in desk.run("-c", ALPHA, "slice-create", "c", "--share", 71, status=4).stdout
+    assert "70%" in desk.run("-c", ALPHA, "slice-create", "c", "--share", 71, status=4).stderr
     desk.sh(f"LIBVIRT_DEFAULT_URI={ALPHA} vnpu slice-delete b")
     assert desk.run("-c", ALPHA, "slice-info", "b", status=3).stderr.startswith("error: There is no slice 'b'")
     assert desk.run(input=f"connect {ALPHA}\nslice-list --json\n").stdout == alpha.run("slice-list", "--json").stdout

@@ -30,8 +30,8 @@ def forward(root: click.Context, command: click.Command, arguments: list[str]) -
     if command.name in _ALWAYS_HERE or typed & {"sysfs_root", "settings"}:
         return
     context = click.Context(command, root, command.name, **command.context_settings)
-    values = command.make_parser(context).parse_args(list(arguments))[0]
-    if values.get("help") is True:
+    values, _, met = command.make_parser(context).parse_args(list(arguments))
+    if any("--help" in one.opts for one in met):
         return
     given = [values.get(str(one.name)) for one in command.params if isinstance(one.type, InputFile)]
     paths = [

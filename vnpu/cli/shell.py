@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 from click.shell_completion import ShellComplete, split_arg_string
 
 from vnpu.host import daemons
@@ -24,7 +25,11 @@ _WELCOME = "Type 'help' for the commands, 'connect URI' for another host, and 'q
 
 class Shell:
     def __init__(self, context: click.Context) -> None:
-        self._cli, self._given = context.command, dict(context.params)
+        self._cli, source = context.command, context.get_parameter_source
+        # What came from the environment is inherited, and must not be sent to another host as if it were typed.
+        self._given = {
+            name: value for name, value in context.params.items() if source(name) != ParameterSource.ENVIRONMENT
+        }
         self._is_interactive = sys.stdin.isatty()
         self._offers: list[str] = []
 
