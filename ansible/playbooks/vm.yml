@@ -5,6 +5,7 @@
   module_defaults:
     group/vnpu.vnpu.vnpu: "{{ vnpu_options | default({}) }}"
   vars:
+    vnpu_needs: [vnpu_vm, vnpu_slice]
     vnpu_card_name: "{{ vnpu_card | default('npu0') }}"
     vnpu_vm_slice:
       name: "{{ vnpu_vm.name }}"

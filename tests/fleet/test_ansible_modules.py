@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 
 from tests.support import ansible_fake_kernel
 from tests.support.ansible_runs import CHECK, Ansible, actions, options_for, refusal, settled, task, thrice
@@ -31,20 +32,18 @@ def test_check_mode_leaves_a_new_host_untouched(ansible, host):
 
 
 def test_a_card(ansible, host):
-    *outcomes, facts = ansible.tasks(
+    outcomes = ansible.tasks(
         options_for(host),
         *thrice("card", **NPU),
         *thrice("card", **NPU | {"memory": "512MiB", "policy": "weighted"}),
         *thrice("card", name="npu0", enabled=False),
-        task("facts", gather=["cards"]),
     )
     (made,), (changed,) = settled(*outcomes[:3])["diff"], settled(*outcomes[3:6])["diff"]
     assert (made["before"], made["after"]["cpus"], made["after"]["memory"]) == ("", [CARD_CPU], 1024 * MIB)
     assert changed["before"] == made["after"]
     assert changed["after"] == made["after"] | {"memory": 512 * MIB, "policy": "weighted"}
     assert '-    "policy": "fixed"\n+    "memory": 536870912,\n+    "policy": "weighted"' in outcomes[4]["shown"]
-    settled(*outcomes[6:])
-    (card,) = facts["ansible_facts"]["vnpu"]["cards"]
+    card = settled(*outcomes[6:])["card"]
     assert (card["state"], card["policy"], card["memory"]) == ("disabled", "weighted", 512 * MIB)
 
     outcomes = ansible.tasks(
@@ -65,6 +64,7 @@ def test_a_slice(ansible, host):
         *thrice("slice", name="inner", state="absent"),
     )
     assert actions(settled(*outcomes[:3])) == {"create slice a"}
+    assert "slice" not in outcomes[0] and outcomes[2]["slice"]["cdi_name"] == host.json("slice-info", "a")["cdi_name"]
     (resized,) = settled(*outcomes[3:6])["diff"]
     sizes = [[resized[side][key] for key in ("share", "memory", "priority")] for side in ("before", "after")]
     assert sizes == [[25, 256 * MIB, "normal"], [12.5, 64 * MIB, "high"]]
@@ -168,6 +168,7 @@ def test_bad_input_fails_with_the_reason(ansible, host):
         (task("slice", CHECK, name="b", card="npu0", share=50), 4, "25%"),
         (task("slice", name="b", card="nope", share=5), 3, "There is no card 'nope'"),
         (task("slice", name="b", card="npu0"), 2, "The key 'share' is missing"),
+        (task("vfs", card=yaml.safe_load("0000:03:00.0"), count=1), 3, "put it in quotes"),
         (task("card", name="--help"), 3, "There is no card '--help'"),
         (task("card", name="npu0", state="absent"), 1, "in use by slice 'a'"),
         (task("card", name="npu0", policy="native"), None, "required by 'policy'"),

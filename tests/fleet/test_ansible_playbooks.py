@@ -31,18 +31,19 @@ def converge(ansible, host, playbook, variables):
     made = ansible.playbook(f"vnpu.vnpu.{playbook}", variables)
     assert actions(*predicted) == actions(*made)
     assert changed(ansible.playbook(f"vnpu.vnpu.{playbook}", variables)) == []
-    return actions(*made)
+    return made
 
 
 def test_container(ansible, host, images):
     containers = [container(images, name, "classify.py", QUARTER) for name in ("one", "two")]
     variables = mode_variables(host, vnpu_containers=containers)
-    assert {"create card npu0", "create container one"} < converge(ansible, host, "container", variables)
+    assert {"create card npu0", "create container one"} < actions(*converge(ansible, host, "container", variables))
     for name in ("one", "two"):
         assert classified(output_of(host, name))["sockets"] == [f"/run/vnpu/devices/{name}/slice.sock"]
     fewer = ansible.playbook("vnpu.vnpu.container", variables | {"vnpu_containers": containers[:1]})
     assert actions(*fewer) == {"delete container two", "delete slice two"}
-    ansible.playbook("vnpu.vnpu.container", variables | {"vnpu_state": "absent"})
+    removals = [ansible.playbook("vnpu.vnpu.container", variables | {"vnpu_state": "absent"}) for _ in range(2)]
+    assert [actions(*removal) for removal in removals] == [{"delete container one", "delete slice one"}, set()]
     assert (host.names("container-list"), host.names("slice-list"), host.names("card-list")) == ([], [], ["npu0"])
 
 
@@ -58,10 +59,23 @@ def test_a_vm_mode(ansible, host, images, playbook, shares):
     containers = [container(images, name, "classify.py", QUARTER) for name in ("one", "two")]
     machine = vm(images, NAME, start=False)
     variables = mode_variables(host, vnpu_vm=machine, vnpu_slice=QUARTER, vnpu_containers=containers)
-    assert f"create vm {NAME}" in converge(ansible, host, playbook, variables)
+    changes = converge(ansible, host, playbook, variables)[-1]["changes"]
+    (made,) = [change["after"] for change in changes if change["kind"] == "vm"]
+    assert made["containers"] == ([] if playbook == "vm" else ["one", "two"])
     assert {row["name"]: row["share"] for row in host.json("slice-list")} == shares
     assert host.run("dumpxml", NAME).stdout.count("<shmem") == len(shares)
-    assert host.names("container-list") == ([] if playbook == "vm" else ["one", "two"])
+
+
+@pytest.mark.parametrize(
+    ("variables", "reason"),
+    [
+        ({"vnpu_vm": {"name": NAME}}, "This playbook needs vnpu_slice."),
+        ({"vnpu_emulated": {"cpus": 1, "memory": "1GiB", "polcy": "weighted"}}, "vnpu_emulated.polcy"),
+    ],
+)
+def test_bad_variables_change_nothing(ansible, host, variables, reason):
+    outcomes = ansible.playbook("vnpu.vnpu.vm", mode_variables(host) | variables, status=2)
+    assert reason in outcomes[-1]["msg"] and not host.layout.state.exists()
 
 
 def test_the_diff_shows_an_edit_to_a_domain(ansible, host):

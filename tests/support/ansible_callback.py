@@ -15,8 +15,9 @@ class CallbackModule(CallbackBase):
         self._print(result, failed=True)
 
     def _print(self, result, failed):
-        own = {"task": result.task.name, "failed": failed, "changed": result.is_changed()}
-        if result.result.get("diff"):
+        # Not `result.result`, which ansible-core has only from 2.19 on.
+        own = {"task": result.task_name, "failed": failed, "changed": result.is_changed()}
+        if result._result.get("diff"):
             # A copy, since Ansible turns its sides into text in place.
-            own["shown"] = self._get_diff(json.loads(json.dumps(result.result["diff"])))
-        print(json.dumps(dict(result.result) | own, default=str), flush=True)
+            own["shown"] = self._get_diff(json.loads(json.dumps(result._result["diff"])))
+        print(json.dumps(dict(result._result) | own, default=str), flush=True)

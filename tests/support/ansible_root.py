@@ -1,11 +1,13 @@
 """A throwaway root for roles to change: an overlay of this machine's, with no network and none of its processes."""
 
+import contextlib
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
+from tests.support import ansible_wheel
 from tests.support.machine import CHECKOUT
 
 # Like the real one, it reads /etc/default/grub and then grub.d. The real one would probe this machine's disks.
@@ -13,15 +15,27 @@ UPDATE_GRUB = """#!/bin/sh
 for file in /etc/default/grub /etc/default/grub.d/*.cfg; do . "$file"; done
 echo "$GRUB_CMDLINE_LINUX" > /boot/options
 """
+# It enables units for real, but only notes which were started.
+_SYSTEMCTL = """#!/bin/sh
+case $1 in
+    show) echo LoadState=loaded
+        grep -qx "start $2" /var/log/units && echo ActiveState=active || echo ActiveState=inactive ;;
+    enable | is-enabled) exec /usr/bin/systemctl --root=/ "$@" ;;
+    *) echo "$@" >> /var/log/units ;;
+esac
+"""
+OFFLINE = {"vnpu_host_pip_arguments": ["--no-index", "--no-compile"]}
 PACKAGE = "vnpu-test-package"
 _CONTROL = f"Package: {PACKAGE}\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: Holds no file\n"
 _APT_CONFIG = 'Dir::Etc::SourceList "/srv/repository/list";\nDir::Etc::SourceParts "/srv/repository/none";\n'
 
 
 class ThrowawayRoot:
-    def __init__(self, folder, *shared):
-        """The `shared` folders are the real ones, and can be written."""
-        self.folder, self.changes = folder, folder / "upper"
+    def __init__(self, folder, ansible, shared):
+        """Ansible's folder and `shared` are the real ones, and can be written."""
+        self.folder, self.changes, self.shared, self._ansible = folder, folder / "upper", shared, ansible
+        # There is no index to get vnpu's libraries from, so its new environment borrows those of the tests.
+        self.environment = {"PYTHONPATH": sysconfig.get_path("purelib")}
         for name in ("upper", "work", "root"):
             (folder / name).mkdir(parents=True)
         self.boot_with("quiet")
@@ -33,13 +47,35 @@ class ThrowawayRoot:
             *("--bind", folder / "root", "/", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/run"),
             *("--tmpfs", "/tmp", "--ro-bind", "/sys", "/sys", "--ro-bind", folder / "cmdline", "/proc/cmdline"),
             *(word for path in (CHECKOUT, sys.prefix) for word in ("--ro-bind", path, path)),
-            *(word for path in shared for word in ("--bind", path, path)),
+            *(word for path in (ansible.folder, shared) for word in ("--bind", path, path)),
         ]
         self.write("/etc/default/grub", 'GRUB_CMDLINE_LINUX="quiet"\n')
         self.write("/usr/sbin/update-grub", UPDATE_GRUB).chmod(0o755)
         self._offer_package()
         # What this machine has of vnpu must not pass for the role's work.
         self.shell("rm -rf /opt/vnpu* /usr/local/bin/vnpu /etc/vnpu /etc/default/grub.d /etc/systemd/system/vnpu-*")
+
+    def apply(self, role, variables, *flags, tasks="main", status=0):
+        include = {"ansible.builtin.include_role": {"name": f"vnpu.vnpu.{role}", "tasks_from": tasks}}
+        play = {"vars": variables, "environment": self.environment, "tasks": [include]}
+        return self._ansible.play(play, *flags, inside=self.inside, status=status)
+
+    def source(self):
+        """A copy of vnpu's source, which pip can build here."""
+        folder = self.shared / "source"
+        shutil.copytree(CHECKOUT / "vnpu", folder / "vnpu", ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(ansible_wheel.__file__, folder)
+        (folder / "pyproject.toml").write_text(ansible_wheel.PROJECT)
+        return folder
+
+    def wheel_of(self, source):
+        return str(self.shared / ansible_wheel.build_wheel(self.shared, source=source))
+
+    def play_systemd(self):
+        self.inside += ["--dir", "/run/systemd/system"]
+        self.write("/usr/local/bin/systemctl", _SYSTEMCTL).chmod(0o755)
+        self.write("/var/log/units", "")
+        self.environment["PATH"] = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
     def boot_with(self, options):
         (self.folder / "cmdline").write_text(f"{options}\n")
@@ -72,6 +108,14 @@ class ThrowawayRoot:
         )
 
 
-def libraries():
-    """There is no index to get vnpu's libraries from, so its new environment borrows those of the tests."""
-    return {"PYTHONPATH": str(Path(sysconfig.get_path("purelib")))}
+@contextlib.contextmanager
+def throwaway_root(ansible, folder):
+    (folder / "shared").mkdir()
+    try:
+        yield ThrowawayRoot(folder / "throwaway", ansible, folder / "shared")
+    finally:
+        shutil.rmtree(folder / "throwaway")
+
+
+def reboot_notice(outcomes):
+    return next((one["msg"] for one in outcomes if one["task"] == "Say that a reboot is needed"), None)

@@ -1,11 +1,35 @@
 ---
-# What the four playbooks share. Each gives vnpu_spec, and the card's name in vnpu_card_name.
+# What the four playbooks share. Each gives vnpu_spec, the card's name in vnpu_card_name, and its inputs in vnpu_needs.
+- name: Check the variables
+  ansible.builtin.validate_argument_spec:
+    argument_spec:
+      vnpu_state: {type: str, choices: [present, absent]}
+      vnpu_emulated:
+        type: dict
+        options:
+          cpus: {type: list, required: true}
+          memory: {type: str, required: true}
+          policy: {type: str}
+          max_instances: {type: int}
+          sandbox: {type: bool}
+          engine: {type: raw}
+
+- name: Check that the playbook has its inputs
+  ansible.builtin.assert:
+    that: vnpu_lacking | length == 0
+    fail_msg: This playbook needs {{ vnpu_lacking | join(' and ') }}. docs/ansible.md has an example.
+    quiet: true
+  vars:
+    vnpu_lacking: "{{ vnpu_needs | reject('in', query('ansible.builtin.varnames', '^vnpu_')) }}"
+
 - name: Make the emulated card
   vnpu.vnpu.card:
     name: "{{ vnpu_card_name }}"
     cpus: "{{ vnpu_emulated.cpus }}"
     memory: "{{ vnpu_emulated.memory }}"
     policy: "{{ vnpu_emulated.policy | default(omit) }}"
+    max_instances: "{{ vnpu_emulated.max_instances | default(omit) }}"
+    sandbox: "{{ vnpu_emulated.sandbox | default(omit) }}"
     engine: "{{ vnpu_emulated.engine | default(omit) }}"
   when: vnpu_emulated is defined and vnpu_state | default('present') == 'present'
   register: vnpu_card_result
@@ -22,7 +46,9 @@
     planned_card:
       name: "{{ vnpu_card_name }}"
       policy: "{{ vnpu_emulated.policy | default(none) }}"
+      max_instances: "{{ vnpu_emulated.max_instances | default(none) }}"
       emulated:
-        cpus: "{{ vnpu_emulated.cpus }}"
+        cpus: "{{ [vnpu_emulated.cpus] | flatten | join(',') }}"
         memory: "{{ vnpu_emulated.memory }}"
+        sandbox: "{{ vnpu_emulated.sandbox | default(none) }}"
         engine: "{{ vnpu_emulated.engine | default(none) }}"

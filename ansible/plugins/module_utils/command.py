@@ -22,6 +22,8 @@ _FLAGS = {"state_dir": "--state-dir", "uri": "--connect", "settings": "--setting
 # A line of generated JSON means nothing to whoever wrote the task.
 _PLACE_IN_GENERATED_SPEC = re.compile(r"^/dev/(stdin|fd/\d+), line \d+: ")
 _FOLDER_OF_STDIN = re.compile(r"/proc/\d+/fd/")
+# To YAML, 0000:03:00.0 is a number in base 60, and reaches the module as 180.0.
+_ADDRESS_AS_NUMBER = re.compile(r"no card '\d+\.[0-7]'")
 
 
 def given(values: Mapping[str, Any], *keys: str) -> dict[str, Any]:
@@ -86,4 +88,8 @@ class Vnpu:
 def _message(errors: str) -> str:
     message = re.split(r"^[Ee]rror: ", errors, maxsplit=1, flags=re.MULTILINE)[-1].strip()
     message, relative = _FOLDER_OF_STDIN.subn("./", _PLACE_IN_GENERATED_SPEC.sub("", message))
-    return message + " A task has no folder: give an absolute path, or the spec module's `chdir`." * bool(relative)
+    if relative:
+        return f"{message} A task has no folder: give an absolute path, or the spec module's `chdir`."
+    if _ADDRESS_AS_NUMBER.search(message):
+        return f"{message} If you wrote a PCI address, put it in quotes."
+    return message

@@ -1,18 +1,21 @@
 """vnpu's reports of what changed, as the result of a task."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 from ansible.module_utils.basic import AnsibleModule
 
 Report = Mapping[str, Any]
 
 
-def finish(module: AnsibleModule, *reports: Report | None) -> None:
-    """None stands for a step that had nothing to do."""
+def finish(module: AnsibleModule, *reports: Report | None, **lookups: Callable[[], object]) -> NoReturn:
+    """None stands for a step that had nothing to do. Each of the `lookups` gives one more key of the result."""
     made = [report for report in reports if report is not None]
     changes = [change for report in made for change in report["changes"]]
     result = {"changed": any(report["changed"] for report in made), "changes": changes}
+    # A change that is only planned has left nothing true to look up.
+    if not (module.check_mode and result["changed"]):
+        result |= {key: look_up() for key, look_up in lookups.items()}
     if module._diff:
         edits = [{"prepared": report["diff"]} for report in made if report["diff"]]
         result["diff"] = [*map(_diff, changes), *edits]

@@ -69,6 +69,10 @@ changes:
   returned: success
   type: list
   elements: dict
+card:
+  description: The JSON of C(vnpu card-info).
+  returned: when O(state=present), unless check mode left a change undone
+  type: dict
 """
 
 OPTIONS = {
@@ -109,13 +113,10 @@ def main() -> None:
             module.fail_json(msg=f"The card '{name}' is not emulated, so it cannot be removed. Use `enabled: false`.")
         finish(module, removed)
     applied = None if params["cpus"] is None else vnpu.change_by_spec("apply", spec_of(params))
-    if params["enabled"] is None:
-        if applied is None:
-            vnpu.ask("card-disable", "--dry-run", subject=name)  # For its refusal, if there is no such card.
-        finish(module, applied)
-    if applied and module.check_mode and not exists(vnpu, name):
-        finish(module, applied)
-    finish(module, applied, vnpu.change("card-enable" if params["enabled"] else "card-disable", subject=name))
+    switched = None
+    if params["enabled"] is not None and not (applied and module.check_mode and not exists(vnpu, name)):
+        switched = vnpu.change("card-enable" if params["enabled"] else "card-disable", subject=name)
+    finish(module, applied, switched, card=lambda: vnpu.ask("card-info", subject=name))
 
 
 if __name__ == "__main__":

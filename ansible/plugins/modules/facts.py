@@ -11,7 +11,7 @@ author: The vnpu project
 extends_documentation_fragment: [vnpu.vnpu.common]
 attributes:
   check_mode:
-    description: Gathers the same facts.
+    description: Gathers the same facts. Like any report of vnpu's, it makes an empty ledger if there is none.
     support: full
 options:
   gather:

@@ -85,6 +85,10 @@ changes:
   returned: success
   type: list
   elements: dict
+slice:
+  description: The JSON of C(vnpu slice-info), with the C(card) that was chosen and the C(cdi_name) for podman.
+  returned: when O(state=present), unless check mode left a change undone
+  type: dict
 """
 
 TEXTS = ("card", "share", "memory", "priority", "ceiling", "policy", "via", "template", "mac")
@@ -103,7 +107,8 @@ def main() -> None:
     if params["state"] == "absent":
         finish(module, vnpu.change("slice-delete", subject=params["name"], tolerated=[NOT_FOUND]))
     wanted = given(params, *SPEC_KEYS) | {"from": params["parent"]}
-    finish(module, vnpu.change_by_spec("apply", {"name": "vnpu.vnpu.slice", "slices": [wanted]}))
+    applied = vnpu.change_by_spec("apply", {"name": "vnpu.vnpu.slice", "slices": [wanted]})
+    finish(module, applied, slice=lambda: vnpu.ask("slice-info", subject=params["name"]))
 
 
 if __name__ == "__main__":

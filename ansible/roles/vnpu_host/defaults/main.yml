@@ -4,7 +4,6 @@ vnpu_host_git_version: HEAD
 vnpu_host_venv: /opt/vnpu-host
 vnpu_host_python: /usr/bin/python3
 vnpu_host_pip_arguments: []
-vnpu_host_packages: "{{ vnpu_host_family_packages[ansible_facts.os_family] }}"
 vnpu_host_extra_packages: []
 vnpu_host_iommu: true
 vnpu_host_huge_pages: {}

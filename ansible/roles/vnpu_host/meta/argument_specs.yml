@@ -39,7 +39,7 @@ argument_specs:
         elements: str
         default: []
       vnpu_host_settings:
-        description: The content of C(/etc/vnpu/settings.yaml). If left out, the file is left alone.
+        description: The content of C(/etc/vnpu/settings.yaml), with absolute paths. If left out, the file is left alone.
         type: dict
       vnpu_host_iommu:
         description: Turn the IOMMU on, in pass-through mode, at the next boot.

@@ -20,14 +20,22 @@
         path: /run/systemd/system
       register: vnpu_host_systemd
 
-    # The watcher alone keeps running, and so has the old code until it is restarted.
     - name: Enable the units, and start them
       ansible.builtin.systemd_service:
-        name: "{{ item }}"
+        name: "{{ item.unit }}"
         enabled: true
-        state: "{{ omit if not vnpu_host_systemd.stat.exists else 'restarted' if vnpu_host_stale and 'watch' in item else 'started' }}"
+        state: "{{ item.state | default(omit) if vnpu_host_systemd.stat.exists else omit }}"
         daemon_reload: "{{ vnpu_host_systemd.stat.exists and vnpu_host_written is changed }}"
-      vars:
-        vnpu_host_stale: "{{ vnpu_host_outdated or vnpu_host_written is changed }}"
-      loop: [vnpu-restore.service, vnpu-watch.service, "{{ vnpu_host_libvirt_unit }}"]
+      loop:
+        - unit: vnpu-restore.service
+          state: started
+        # The watcher alone keeps running, and so has the old code until it is restarted.
+        - unit: vnpu-watch.service
+          state: "{{ 'restarted' if vnpu_host_outdated or vnpu_host_written is changed else 'started' }}"
+        # The daemon exits when it is idle, so starting it would be a change at every run. Its socket starts it.
+        - unit: "{{ vnpu_host_libvirt }}.service"
+        - unit: "{{ vnpu_host_libvirt }}.socket"
+          state: started
+      loop_control:
+        label: "{{ item.unit }}"
       when: not (ansible_check_mode and vnpu_host_written is changed)

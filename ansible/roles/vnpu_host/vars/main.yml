@@ -12,6 +12,10 @@ vnpu_host_family_packages:
     - runc
     - netavark
     - iptables
+    - dnsmasq-base
+    - slirp4netns
+    - fuse-overlayfs
+    - uidmap
     - bubblewrap
     - libseccomp2
     - squashfs-tools
@@ -35,7 +39,9 @@ vnpu_host_family_packages:
     - python3-devel
     - gcc
     - pkgconf-pkg-config
-vnpu_host_libvirt_unit: "{{ 'virtqemud.socket' if ansible_facts.os_family == 'RedHat' else 'libvirtd.service' }}"
+# Not the default of vnpu_host_packages, which Ansible would evaluate before the role has gathered its facts.
+vnpu_host_base_packages: "{{ vnpu_host_packages | default(vnpu_host_family_packages.get(ansible_facts.os_family)) }}"
+vnpu_host_libvirt: "{{ 'virtqemud' if ansible_facts.os_family == 'RedHat' else 'libvirtd' }}"
 
 vnpu_host_from_wheel: "{{ vnpu_host_source.endswith('.whl') }}"
 vnpu_host_from_git: "{{ not vnpu_host_from_wheel and vnpu_host_source is match('[a-z+]+://|[^/]+@[^/]+:') }}"
@@ -49,11 +55,13 @@ vnpu_host_iommu_options:
   x86_64: "{{ (['intel_iommu=on'] if 'GenuineIntel' in ansible_facts.processor else []) + ['iommu=pt'] }}"
   aarch64: [iommu.passthrough=1]
 vnpu_host_kernel_options: >-
-  {%- set options = [] + (vnpu_host_iommu_options[ansible_facts.architecture] if vnpu_host_iommu | bool else []) -%}
+  {%- set options = [] + (vnpu_host_iommu_options.get(ansible_facts.architecture, []) if vnpu_host_iommu | bool else []) -%}
   {%- for size, count in vnpu_host_huge_pages | dictsort -%}
   {%- set _ = options.append('hugepagesz=' ~ size ~ ' hugepages=' ~ count) -%}
   {%- endfor -%}
   {{ options }}
+# systemd mounts the default size by itself.
+vnpu_host_mounted_sizes: "{{ vnpu_host_huge_pages | reject('in', ['2M', '2048K']) | sort }}"
 
 vnpu_host_stamp: "{{ vnpu_host_venv }}/source-digest"
 # Check mode fetches nothing, so the source may be missing or old. The fetch's own result then speaks for it.
