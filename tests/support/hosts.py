@@ -38,8 +38,8 @@ if [ -e /dev/kvm ] && [ -z "$(find /dev/kvm -perm -g=rw)" ]; then  # As in scrip
 fi
 ip link set lo up
 echo up
-set +e
-while :; do sleep 3600 & wait; done
+exec 3<&0
+cat <&3 & wait $!  # It reaps orphans meanwhile, and the host ends with the tests, however they end.
 """
 
 
@@ -57,7 +57,7 @@ class Host:
 
     def power_on(self):
         command = ["unshare", *_NAMESPACES, "--pid", "--kill-child", "--mount-proc", "sh", "-c", _BOOT, "boot"]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self._holder = subprocess.Popen([*command, self.folder, self.name], text=True, **pipes)
         assert self._holder.stdout.readline() == "up\n", self._holder.stderr.read()
         self._init = int(Path(f"/proc/{self._holder.pid}/task/{self._holder.pid}/children").read_text())

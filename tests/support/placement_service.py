@@ -18,7 +18,7 @@ _USAGE = """
 import json, sys, urllib.request
 def get(path):
     headers = {"X-Auth-Token": "admin", "OpenStack-API-Version": "placement 1.36"}
-    return json.load(urllib.request.urlopen(urllib.request.Request(sys.argv[1] + path, headers=headers)))
+    return json.load(urllib.request.urlopen(urllib.request.Request(sys.argv[1] + path, headers=headers), None, 60))
 found = {}
 for one in get("/resource_providers")["resource_providers"]:
     path = "/resource_providers/" + one["uuid"]
@@ -61,9 +61,11 @@ if __name__ == "__main__":
 
     os.environ["OS_PLACEMENT_CONFIG_DIR"], address = sys.argv[1:]
     del sys.argv[1:]
+    told = os.dup(1)
+    os.dup2(2, 1)  # Its log would fill a pipe that nobody reads.
     from placement.wsgi.api import application
 
     WSGIServer.request_queue_size = 128
     server = make_server(address, PORT, application)
-    print(os.getpid(), flush=True)
+    os.write(told, f"{os.getpid()}\n".encode())
     server.serve_forever()
