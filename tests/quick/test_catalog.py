@@ -169,12 +169,12 @@ def free_on_card(rig, **settings):
 
 def test_a_real_card_offers_the_templates_that_still_fit(rig):
     rig.ascend("VM")
-    fitting = [sum(row["fits"] for row in rig.json("template-list", CARD))]
-    offered = [sum(count for name, count in free_on_card(rig).items() if name.startswith("TEMPLATE"))]
-    rig.cut("a", "--template", "vnpu-vir04")
-    fitting.append(sum(row["fits"] for row in rig.json("template-list", CARD)))
-    offered.append(sum(count for name, count in free_on_card(rig).items() if name.startswith("TEMPLATE")))
-    assert offered == fitting and fitting[0] > fitting[1] > 0
+    small = demand.custom("TEMPLATE", "vnpu-vir02").removeprefix("CUSTOM_VNPU_")
+    offered = [free_on_card(rig)[small]]
+    for name in "abc":
+        rig.cut(name, "--template", "vnpu-vir02")
+        offered.append(free_on_card(rig).get(small))
+    assert offered == [3, 2, 1, None]
 
 
 def test_a_whole_card_is_offered_under_its_alias_until_it_is_given_away(rig):

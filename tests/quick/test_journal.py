@@ -137,12 +137,19 @@ def test_a_damaged_store_is_explained(tmp_path):
         Ledger(tmp_path)
 
 
-def test_a_store_of_format_1_opens_whole(tmp_path):
+def released(folder, version):
     """The dump is what a release wrote. It is never made again: a new format adds a new one."""
-    with sqlite3.connect(tmp_path / FILE_NAME) as db:
-        db.executescript((Path(__file__).parents[1] / "data/ledger-format-1.sql").read_text())
-    ledger = Ledger(tmp_path)
+    with sqlite3.connect(folder / FILE_NAME) as db:
+        db.executescript((Path(__file__).parents[1] / f"data/ledger-format-{version}.sql").read_text())
+    ledger = Ledger(folder)
     found = ledger.resources()
+    assert {step.action for resource in found.values() for step in resource.steps} <= ACTIONS.keys()
+    assert all(len(ledger.started_steps(key)) == len(resource.steps) for key, resource in found.items())
+    return ledger, found
+
+
+def test_a_store_of_format_1_opens_whole(tmp_path):
+    ledger, found = released(tmp_path, 1)
     assert list(found)[:5] == ["card/npu0", "slice/a", "vm/infer", "slice/batch", "container/batch"]
     assert (len(found), found["setup/host-mode"].record.value) == (13, "vm")
     assert (found["slice/half"].record.grant.template, found["slice/vf"].record.grant.seat) == (
@@ -157,5 +164,16 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
     assert (found["slice/a"].record.grant.share, found["slice/a"].record.owner) == (500, "vm/infer")
     assert found["vm/infer"].record.spec.containers[0].slice.share == 500
     assert found["container/batch"].record.spec.volumes[0].read_only
-    assert {step.action for resource in found.values() for step in resource.steps} <= ACTIONS.keys()
-    assert all(len(ledger.started_steps(key)) == len(resource.steps) for key, resource in found.items())
+
+
+def test_a_store_of_format_2_opens_whole(tmp_path):
+    _, found = released(tmp_path, 2)
+    flavor, image, keypair, vm = (
+        found[key].record for key in ("flavor/npu.small", "image/debian", "keypair/mine", "vm/web")
+    )
+    assert (len(found), flavor.disk, flavor.properties["vnpu:share"]) == (6, 10 << 30, "25")
+    assert (vm.spec.image, vm.spec.cloud_init.ssh_keys) == (image.path, (keypair.public_key,))
+    assert (vm.spec.server.flavor, [one.name for one in vm.spec.networks]) == (flavor.name, ["default", "br0"])
+    assert found["slice/web-vnpu-0"].record.attachment.kind == "vfio-user"
+    (define,) = [step.args for step in found["vm/web"].steps if "skeleton" in step.args]
+    assert "vfio-user-pci" in edit.fit(None, from_plain(Fitting, define["fitting"]), define["skeleton"])
