@@ -24,6 +24,8 @@ case $1 in
     *) echo "$@" >> /var/log/units ;;
 esac
 """
+# What installing files takes. Nothing in there may mount, load, reboot or reach a device of this machine.
+_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "SETGID", "SETUID", "SYS_CHROOT", "KILL")
 OFFLINE = {"vnpu_host_pip_arguments": ["--no-index", "--no-compile"]}
 PACKAGE = "vnpu-test-package"
 _CONTROL = f"Package: {PACKAGE}\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: Holds no file\n"
@@ -44,6 +46,7 @@ class ThrowawayRoot:
         self.inside = [
             *("unshare", "--mount", "--propagation=private", "sh", "-c", f'{mount} && exec "$@"', "sh"),
             *("bwrap", "--die-with-parent", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
+            *("--cap-drop", "ALL", *(word for name in _CAPABILITIES for word in ("--cap-add", f"CAP_{name}"))),
             *("--bind", folder / "root", "/", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/run"),
             *("--tmpfs", "/tmp", "--ro-bind", "/sys", "/sys", "--ro-bind", folder / "cmdline", "/proc/cmdline"),
             *(word for path in (CHECKOUT, sys.prefix) for word in ("--ro-bind", path, path)),
