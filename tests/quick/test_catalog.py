@@ -26,7 +26,7 @@ EXPORTED = {
     "description": None,
     "disk": 40,
     "id": "7",
-    "name": "GPU large (2×A100)",
+    "name": "GPU large (2\N{MULTIPLICATION SIGN}A100)",
     "os-flavor-access:is_public": True,
     "properties": PROPERTIES,
     "ram": 8192,
