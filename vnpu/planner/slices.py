@@ -213,4 +213,7 @@ def _check_changeable(draft: Draft, old: Slice, card: Card, spec: SliceSpec, own
         )
     asked = old.grant.asked
     if asked and replace(spec, card=None, via=asked.via if spec.via in (None, old.grant.via) else spec.via) != asked:
-        raise BadInput(f"The slice '{old.name}' is cut by {old.grant.via}, which cannot change it. Delete it first.")
+        raise BadInput(
+            f"The slice '{old.name}' is cut by {old.grant.via}, which cannot change it. "
+            "Delete it first, or resize a server to a flavor without it."
+        )
