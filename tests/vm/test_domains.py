@@ -83,7 +83,8 @@ def test_libvirt_defines_each_example_and_keeps_its_meaning(example):
     spec = replace(spec, vms=(replace(spec.vms[0], name=f"vnpu-test-{os.getpid()}", virt_type="qemu"),))
     text = xml_of(plan(spec, examples.host_for(example)))
     with defined(text) as domain:
-        assert replace(facts.read(domain.XMLDesc()), window=None) == replace(facts.read(text), window=None)
+        filled_in = {"window": None, "emulator_path": None}  # libvirt adds these where the XML leaves them out.
+        assert replace(facts.read(domain.XMLDesc()), **filled_in) == replace(facts.read(text), **filled_in)
 
 
 @samples.each("domains/*.xml")
