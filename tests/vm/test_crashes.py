@@ -35,7 +35,10 @@ def assert_gone(host):
 
 @pytest.mark.parametrize(
     ("verb", "expected"),
-    [("apply", [False] * 27 + [True]), ("delete", [True] + [False] * 27)],  # Thirteen steps, and the commit.
+    [  # Thirteen steps, and the commit.
+        ("apply", [False] * 27 + [True]),
+        pytest.param("delete", [True] + [False] * 27, marks=pytest.mark.long),
+    ],
 )
 def test_kill_9_around_every_step(host, images, verb, expected):
     def assert_whole():

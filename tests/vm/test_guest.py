@@ -27,11 +27,13 @@ def digest(path):
 
 
 @pytest.fixture(scope="module")
-def host(shared_host, images, own_image):
+def host(shared_host, images, own_image_without_usr):
     workloads.write_job(shared_host.folder / "job")
     (shared_host.folder / "data").mkdir()
     (shared_host.folder / "data/note").write_text("from the host")
-    own = container(images, "own", "", {"from": "c"}, image=own_image, command=None, env={"GREETING": "hello"})
+    own = container(images, "own", "", {"from": "c"}, image=own_image_without_usr, command=None)
+    own["env"] = {"GREETING": "hello"}
+    own["volumes"].append(f"{images.container_root}/usr:/usr:ro")
     steady = container(images, "steady", "steady.py", {"from": "b", "share": 50})
     steady["volumes"].append("./data:/data")
     sizes = {"a": (40, "512MiB"), "b": (20, "128MiB"), "c": (20, "128MiB")}
@@ -115,6 +117,7 @@ def test_a_guest_and_its_container_learn_of_their_own_slices_and_of_no_other(hos
     assert "neighbour" not in said and '"own"' not in said
 
 
+@pytest.mark.any_transport
 def test_the_host_asks_about_the_vm_and_its_guest(host):
     report = host.json("guest-info", VM)
     assert (report["health"], report["problems"]) == ("ok", [])
@@ -123,9 +126,11 @@ def test_the_host_asks_about_the_vm_and_its_guest(host):
     assert {one["name"]: one["state"] for one in report["containers"]} == {"own": "exited", "steady": "running"}
     info = host.json("dominfo", VM)
     assert (info["state"], info["memory"] >> 20, info["slices"]) == ("running", 1536, ["a", "b", "c"])
-    log = host.run("console-log", VM).stdout
-    assert log.strip() and "\x1b" not in log
-    assert host.run("console-log", VM, "--tail", 1).stdout.count("\n") == 1
+    inside(host, "sh", "-c", r"printf 'first\n\033[31mlast\n' > /dev/ttyS0")
+    log = eventually(lambda: "last" in (text := host.run("console-log", VM).stdout) and text)
+    assert "first\n" in log and "\x1b" not in log
+    (line,) = host.run("console-log", VM, "--tail", 1).stdout.splitlines()
+    assert line.endswith("last")
 
 
 @pytest.fixture
@@ -143,12 +148,14 @@ def impostor(host):
         ("""echo '[{"name": "a", "memory": "plenty"}]'""", "'memory' that cannot be right"),
     ],
 )
+@pytest.mark.any_transport
 def test_a_lying_guest_gets_a_short_error(host, impostor, script, said):
     impostor(script)
     error = host.run("guest-info", VM, status=1).stderr
     assert said in error and len(error) < 200
 
 
+@pytest.mark.any_transport
 def test_a_slow_guest_costs_a_time_out_and_holds_up_no_other_command(host, impostor):
     impostor("touch /tmp/asked; sleep 100")
     with subprocess.Popen([*host.command, "guest-info", VM, "--timeout", "100"], stderr=subprocess.PIPE) as waiting:
@@ -164,6 +171,7 @@ def test_a_slow_guest_costs_a_time_out_and_holds_up_no_other_command(host, impos
             waiting.terminate()
 
 
+@pytest.mark.any_transport
 def test_a_dead_agent_costs_a_clear_error(host):
     inside(host, "sh", "-c", "(sleep 1; kill -STOP $PPID; sleep 10; kill -CONT $PPID) > /dev/null 2>&1 &")
     time.sleep(2)
@@ -252,24 +260,6 @@ def test_a_slice_is_plugged_in_and_out_while_the_guest_runs(host):
     assert not host.json("apply", host.folder / "spec.yaml")["changed"]
 
 
-def test_vcpus_balloon_and_quota_change_while_the_guest_runs(host):
-    def memory():
-        return int(inside(host, "grep", "MemTotal", "/proc/meminfo").stdout.split()[1]) >> 10
-
-    host.run("setvcpus", VM, 2)
-    online = "echo 1 > /sys/devices/system/cpu/cpu1/online; nproc --all; cat /sys/devices/system/cpu/online"
-    eventually(lambda: inside(host, "sh", "-c", online).stdout.endswith("0-1\n"), 60)
-    test_qemu_keeps_off_the_cards_cpu_and_has_no_network(host)
-    before = memory()
-    host.run("setmem", VM, "1280MiB")
-    eventually(lambda: memory() == before - 256, 60)
-    host.run("setcpushare", VM, 80)
-    assert "<quota>80000</quota>" in host.run("dumpxml", VM).stdout
-    assert "apply at its next start" in host.run("apply", host.folder / "spec.yaml").stderr or machine.has_kvm()
-    eventually(lambda: memory() == before, 60)
-    assert "<quota>80000</quota>" not in host.run("dumpxml", VM).stdout
-
-
 @pytest.mark.skipif(TRANSPORT == "ivshmem", reason="QEMU tells an ivshmem server nothing of a reset")
 def test_a_reboot_finds_a_clean_device(host):
     port = daemons.pid_of(host.layout.port_folder("b"))
@@ -286,12 +276,33 @@ def test_a_reboot_finds_a_clean_device(host):
     classified(eventually(lambda: inside(host, *classify, status=None).stdout, 300))
 
 
+@pytest.mark.any_transport
 def test_reboot_brings_the_containers_back(host):
     boot_id = ("cat", "/proc/sys/kernel/random/boot_id")
     before = inside(host, *boot_id).stdout
     host.run("reboot", VM)
     assert inside(host, *boot_id).stdout != before
     eventually(lambda: host.json("slice-info", "b")["state"] == "in-use", 120)
+
+
+def test_vcpus_balloon_and_quota_change_while_the_guest_runs(host):
+    """After the reboots: two emulated vCPUs on one core take minutes to boot."""
+
+    def memory():
+        return int(inside(host, "grep", "MemTotal", "/proc/meminfo").stdout.split()[1]) >> 10
+
+    host.run("setvcpus", VM, 2)
+    online = "echo 1 > /sys/devices/system/cpu/cpu1/online; nproc --all; cat /sys/devices/system/cpu/online"
+    eventually(lambda: inside(host, "sh", "-c", online).stdout.endswith("0-1\n"), 60)
+    test_qemu_keeps_off_the_cards_cpu_and_has_no_network(host)
+    before = memory()
+    host.run("setmem", VM, "1280MiB")
+    eventually(lambda: memory() == before - 256, 60)
+    host.run("setcpushare", VM, 80)
+    assert "<quota>80000</quota>" in host.run("dumpxml", VM).stdout
+    assert "apply at its next start" in host.run("apply", host.folder / "spec.yaml").stderr or machine.has_kvm()
+    eventually(lambda: memory() == before, 60)
+    assert "<quota>80000</quota>" not in host.run("dumpxml", VM).stdout
 
 
 def test_shutdown_then_start_brings_the_containers_back(host):

@@ -43,13 +43,13 @@ def reboot_vm(manager: Manager, name: str) -> None:
     if manager.dry_run:
         return
     steps = _container_steps(manager, domain)
-    guest = Guest(manager.uri, domain.uuid)
-    before = guest.boot_id() if steps else None
+    before = Guest(manager.uri, domain.uuid).boot_id() if steps else None
     domains.reboot(manager.uri, domain.uuid)
 
     def is_back() -> bool:
         with contextlib.suppress(VnpuError):
-            return guest.boot_id() not in (before, b"")
+            # A question asked while the guest goes down is never answered, so none is given long.
+            return Guest(manager.uri, domain.uuid, patience=8).boot_id() not in (before, b"")
         return False
 
     for step in steps:

@@ -144,8 +144,10 @@ def _spec_options(spec: ContainerSpec) -> list[str]:
 
 
 def _slice_options(attachment: Attachment, python_path: str | None) -> list[str]:
+    environment = f"--env=PYTHONPATH={':'.join(filter(None, (cdi.RUNTIME_FOLDER, python_path)))}"
     if machine.is_root() and not (python_path and attachment.kind == "socket"):
-        return [f"--device={attachment.cdi_name}"]
+        # `podman exec` gets the container's flags, but not what CDI adds to its environment.
+        return [f"--device={attachment.cdi_name}", *[environment] * (attachment.kind == "socket")]
     # The same edits as flags: podman 4 reads only root's CDI folders, and CDI would replace PYTHONPATH.
     if attachment.kind == "devices":
         edits = cdi_files.read(Path(attachment.path))["devices"][0]["containerEdits"]
@@ -154,7 +156,4 @@ def _slice_options(attachment: Attachment, python_path: str | None) -> list[str]
             *(f"--volume={mount['hostPath']}:{mount['containerPath']}:ro" for mount in edits["mounts"]),
         ]
     mounts = cdi.mounts(Path(attachment.path).parent, PACKAGE_FOLDER)
-    return [
-        *(f"--volume={source}:{target}:ro" for target, source in mounts.items()),
-        f"--env=PYTHONPATH={':'.join(filter(None, (cdi.RUNTIME_FOLDER, python_path)))}",
-    ]
+    return [*(f"--volume={source}:{target}:ro" for target, source in mounts.items()), environment]

@@ -6,7 +6,7 @@ cd "$root"  # Without root, the folder that vnpu was started in may be closed to
 
 cat > "$root/etc/inittab" <<'END'
 ::once:/etc/init.sh
-::shutdown:/usr/bin/busybox killall5 -9
+::shutdown:/usr/bin/busybox kill -9 -1
 ::shutdown:/usr/bin/busybox umount -a -r
 END
 chmod 755 "$root/etc/init.sh"
