@@ -81,7 +81,7 @@ def test_it_hangs_up_on_what_it_cannot_follow(silent, data):
 
 
 def test_it_describes_its_regions_and_interrupts(qemu):
-    assert struct.unpack("=IIII", qemu.ask(qemus.GET_INFO, struct.pack("=IIII", 99, 0, 0, 0))) == (16, 3, 9, 5)
+    assert struct.unpack("=IIII", qemu.ask(qemus.GET_INFO, struct.pack("=IIII", 99, 0, 0, 0))) == (16, 3, 9, 3)
 
     def region(index, room=32):
         return struct.unpack(
@@ -96,11 +96,11 @@ def test_it_describes_its_regions_and_interrupts(qemu):
         flags, size = present.get(index, (0, 0))
         assert region(index) == (32, flags, index, 0, size, 0)
     assert len(qemu.descriptors) == 2  # The window's, each time that it was asked for.
-    assert [interrupts(index)[3] for index in range(5)] == [0, 1, 0, 0, 0]
+    assert [interrupts(index)[3] for index in range(3)] == [0, 1, 0]
     for mistake in (
         lambda: region(9),
         lambda: region(0, room=31),
-        lambda: interrupts(5),
+        lambda: interrupts(3),
         lambda: qemu.ask(qemus.GET_INFO),
     ):
         with refused(errno.EINVAL):

@@ -77,15 +77,19 @@ def _could_be_one(folder: Path) -> bool:
 def read_identity(folder: Path) -> Identity | None:
     if not _could_be_one(folder):
         return None
-    try:
-        with window_file(folder).open("rb") as bar, mmap.mmap(bar.fileno(), PAGE_SIZE, prot=mmap.PROT_READ) as page:
-            return Identity.unpack(page[:])
-    except OSError:
-        return Identity.unpack((_IDENTITIES / folder.name).read_bytes())
+    with (
+        contextlib.suppress(OSError),
+        window_file(folder).open("rb") as bar,
+        mmap.mmap(bar.fileno(), PAGE_SIZE, prot=mmap.PROT_READ) as page,
+    ):
+        identity = Identity.unpack(page[:])
+        if identity is not None or (folder / "driver").resolve().name != "vfio-pci":
+            return identity
+    return Identity.unpack((_IDENTITIES / folder.name).read_bytes())
 
 
 def remember(folder: Path, identity: Identity) -> None:
-    """While an agent holds a device through vfio-pci, the kernel lets nobody else map its BAR."""
+    """Under vfio-pci a BAR cannot be mapped while an agent holds the device, and is powered down while none does."""
     _IDENTITIES.mkdir(0o700, parents=True, exist_ok=True)
     (_IDENTITIES / folder.name).write_bytes(identity.pack())
 

@@ -26,7 +26,8 @@ _CAPABILITIES = {
 }
 _REGION_SIZES = {pci.REGISTER_BAR: PAGE_SIZE, pci.WINDOW_BAR: WINDOW_SIZE, pci.CONFIG_REGION: config_space.SIZE}
 # From <linux/vfio.h>.
-_REGIONS, _INTERRUPT_KINDS = 9, 5
+_REGIONS = 9
+_INTERRUPT_KINDS = 3  # Up to MSI-X. QEMU warns of a device that knows the next, for errors, and has none.
 _CAN_RESET_AND_IS_PCI, _READ_WRITE, _MAPPABLE, _UNMAP_ALL = 0b11, 0b11, 0b100, 0b10
 _EVENTFD_AND_NO_RESIZE = 0b1001
 _DATA_NONE, _DATA_BOOL, _DATA_EVENTFD, _TRIGGER = 1, 2, 4, 32
