@@ -276,7 +276,7 @@ def test_a_reboot_finds_a_clean_device(host):
     classified(eventually(lambda: inside(host, *classify, status=None).stdout, 300))
 
 
-@pytest.mark.any_transport
+@pytest.mark.long
 def test_reboot_brings_the_containers_back(host):
     boot_id = ("cat", "/proc/sys/kernel/random/boot_id")
     before = inside(host, *boot_id).stdout
@@ -286,8 +286,6 @@ def test_reboot_brings_the_containers_back(host):
 
 
 def test_vcpus_balloon_and_quota_change_while_the_guest_runs(host):
-    """After the reboots: two emulated vCPUs on one core take minutes to boot."""
-
     def memory():
         return int(inside(host, "grep", "MemTotal", "/proc/meminfo").stdout.split()[1]) >> 10
 

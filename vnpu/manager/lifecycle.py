@@ -23,7 +23,8 @@ from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET
 from vnpu.wire.window import Identity
 
 log = logging.getLogger(__name__)
-_REBOOT_TIMEOUT = 300
+_SHUTDOWN_TIMEOUT = 300
+_REBOOT_TIMEOUT = 900  # Without KVM, a guest that has run for long can take five minutes to unpack its kernel again.
 
 
 def start_vm(manager: Manager, name: str, wait: bool = True) -> None:
@@ -61,8 +62,8 @@ def reboot_vm(manager: Manager, name: str) -> None:
 
 def stop_gracefully(manager: Manager, name: str) -> None:
     shut_down_vm(manager, name)
-    if not kernel.wait_until(lambda: not domains.named(manager.uri, name).running, _REBOOT_TIMEOUT, pause=1):
-        raise NotReady(f"The VM '{name}' has not shut down in {_REBOOT_TIMEOUT} s. Stop it yourself, and try again.")
+    if not kernel.wait_until(lambda: not domains.named(manager.uri, name).running, _SHUTDOWN_TIMEOUT, pause=1):
+        raise NotReady(f"The VM '{name}' has not shut down in {_SHUTDOWN_TIMEOUT} s. Stop it yourself, and try again.")
 
 
 def set_autostart(manager: Manager, name: str, enabled: bool) -> bool:

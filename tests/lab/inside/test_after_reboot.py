@@ -37,6 +37,7 @@ def test_a_plain_virsh_start_works():
     # Its cards are on both nodes, so it has two cells, and each card hangs from its cell's expander bus.
     assert seen.count("1b36:000b") == 2
     assert {line[:1] for line in seen.splitlines() if "dma=ok" in line or "1b36:0010" in line} == {"e", "d"}
-    vnpu("delete", "/root/kept.json")
+    said = vnpu("delete", "/root/kept.json")
     state = snapshot()
-    assert not state.pop("mdevs") and not any("vfio-pci" in device for device in state.values())
+    left = state.pop("mdevs") + [address for address, device in state.items() if "vfio-pci" in device]
+    assert not left, f"{left}\n{said.stdout}{said.stderr}" + shell("journalctl -b -u vnpu-watch; dmesg | tail -40")
