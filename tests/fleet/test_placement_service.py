@@ -214,7 +214,8 @@ def test_what_happens_behind_placements_back_is_mended_by_watch(fleet):
         fleet.placement.start()
     watch = fleet.alpha.start("sh", "-c", "echo $$; exec vnpu watch")
     pid = watch.stdout.readline().strip()
-    eventually(lambda: fleet.placement.used()[f"{fleet.alpha.uri} npu0"]["CUSTOM_VNPU_SHARE"] == 300, 60)
+    # The lost server's claim goes before the unseen one's comes, so for a moment nothing is used.
+    eventually(lambda: fleet.placement.used().get(f"{fleet.alpha.uri} npu0", {}).get("CUSTOM_VNPU_SHARE") == 300, 60)
     fleet.alpha.sh(f"kill {pid}")
     watch.communicate()
     assert fleet.desk.json("server-show", "lost")["status"] == "ERROR"
