@@ -1,0 +1,1 @@
+"""What cards and slices are doing: samples, metrics, alerts and profiles."""

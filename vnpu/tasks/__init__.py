@@ -1,0 +1,1 @@
+"""The task pool: work that waits until its slices fit."""
