@@ -44,6 +44,7 @@ class Agent:
             "drop_slice": self._drop_slice,
             "set_policy": lambda request: self._set_leases(self._leases, request["policy"]),
             "status": self.status,
+            "totals": self._totals,
         }
         self._loop.watch(listener, lambda: control.serve_one(listener, handlers))
 
@@ -105,6 +106,10 @@ class Agent:
                 self._loop.forget(listener)
                 listener.close()
             shutil.rmtree(self._slices_folder / name, ignore_errors=True)
+
+    def _totals(self, _: Document) -> Document:
+        self._restore_link()
+        return self._link.call("totals")
 
     def status(self, _: Document) -> Document:
         self._restore_link()

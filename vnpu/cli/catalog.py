@@ -17,6 +17,7 @@ from vnpu.model.errors import BadInput
 from vnpu.model.records import key_of
 from vnpu.model.units import MIB
 
+log = logging.getLogger(__name__)
 _MOST_KEY_BYTES = 1 << 16
 _new_title = click.argument("name", callback=common.parsed_by(parse_title))
 _file_there = click.Path(path_type=Path, readable=False)
@@ -85,7 +86,7 @@ def flavor_import(target: Target, files: tuple[Path, ...], dry_run: bool, as_jso
             raise BadInput(f"Two of the files hold the flavor '{flavor.name}'. Leave one out.")
         flavors[flavor.name] = flavor
         for key in not_made:
-            logging.warning("The flavor '%s' asks for %s, and vnpu makes only a root disk.", flavor.name, key)
+            log.warning("The flavor '%s' asks for %s, and vnpu makes only a root disk.", flavor.name, key)
     common.print_plan(catalog.add_flavors(target.manager(dry_run), flavors.values()), as_json, dry_run)
 
 

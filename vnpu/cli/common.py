@@ -105,9 +105,16 @@ def print_rows(rows: Sequence[Row], json_wanted: bool, *keys: str) -> None:
     if json_wanted:
         print_json(rows)
         return
-    columns = [_padded([_label(key), *(cell(key, row.get(key)) for row in rows)]) for key in keys]
-    head, *lines = ("   ".join(cells) for cells in zip(*columns, strict=True))
-    click.echo("\n".join(line.rstrip() for line in (head, "-" * len(head), *lines)))
+    click.echo(
+        "\n".join(table_lines([list(map(_label, keys)), *([cell(key, row.get(key)) for key in keys] for row in rows)]))
+    )
+
+
+def table_lines(rows: Sequence[list[str]], gap: str = "   ") -> list[str]:
+    """The first row is the heading."""
+    columns = [_padded(list(column)) for column in zip(*rows, strict=True)]
+    head, *lines = (gap.join(cells) for cells in zip(*columns, strict=True))
+    return [line.rstrip() for line in (head, "-" * len(head), *lines)]
 
 
 def print_details(row: Row, json_wanted: bool) -> None:
@@ -148,7 +155,7 @@ def _width(text: str) -> int:
 def _label(key: str) -> str:
     acronyms = {"cpus": "CPUs", "cdi": "CDI", "numa": "NUMA", "pid": "PID", "uuid": "UUID", "vm": "VM"}
     acronyms |= {"vcpu": "vCPU", "pci": "PCI", "id": "ID", "iommu": "IOMMU", "pcie": "PCIe"}
-    acronyms |= {"cpu": "CPU", "vcpus": "vCPUs"}
+    acronyms |= {"cpu": "CPU", "vcpus": "vCPUs", "flops": "FLOPS"}
     label = " ".join(acronyms.get(word, word) for word in key.split("_"))
     return label[0].upper() + label[1:]
 
@@ -161,4 +168,4 @@ def _detail_lines(row: Mapping[str, Any], indent: str) -> Iterator[str]:
             for member in members:
                 yield from _detail_lines(member, indent + "  ")
         else:
-            yield f"{f'{indent}{_label(key)}:':<22}{cell(key, value)}"
+            yield f"{f'{indent}{_label(key)}: ':<22}{cell(key, value)}"

@@ -17,6 +17,7 @@ from vnpu.fleet.errors import Unreachable
 from vnpu.fleet.remote_request import CarriedFile, Request
 from vnpu.host import text_file
 
+log = logging.getLogger(__name__)
 _ALWAYS_HERE = ("help", "manual", "completion", "console", remote_request.COMMAND)
 # These can do with what the other host's libvirt says, where it has no vnpu.
 _THROUGH_LIBVIRT = ("nodeinfo", "domxml", "list", "dominfo", "dumpxml", "check", "card-list", "card-info")
@@ -51,7 +52,7 @@ def forward(root: click.Context, command: click.Command, arguments: list[str]) -
     except Unreachable as error:
         if command.name not in _THROUGH_LIBVIRT:
             raise
-        logging.warning("%s Asking its libvirt instead, which knows nothing of slices.", error)
+        log.warning("%s Asking its libvirt instead, which knows nothing of slices.", error)
 
 
 def _write(stream: BinaryIO, chunk: bytes) -> None:

@@ -16,6 +16,8 @@ from vnpu.model.plan import Plan, Resource
 from vnpu.model.records import describe
 from vnpu.runtimes import domains
 
+log = logging.getLogger(__name__)
+
 
 @click.command("template-list")
 @click.argument("card")
@@ -121,11 +123,14 @@ def restore(target: Target, wait: float, dry_run: bool, as_json: bool) -> None:
 def watch(target: Target, interval: float, as_json: bool) -> None:
     """Follow cards as they come, go and fail. Tells each slice's owner, and prints a line.
 
+    It also raises alerts, on the figures since its last check.
+
     \b
     vnpu watch --json
     """
     from vnpu.fleet.publish import keep_published
     from vnpu.manager.watch import Watcher, events
+    from vnpu.monitor.delivery import Alerter
 
     def tell(event: dict[str, object]) -> None:
         click.echo(
@@ -133,17 +138,18 @@ def watch(target: Target, interval: float, as_json: bool) -> None:
         )
 
     domains.check_local(target.uri)
-    watcher = Watcher(tell)
+    watcher, alerter = Watcher(tell), Alerter(interval)
     for appeared in events(interval):
         try:
             manager = target.manager()
             try:
                 watcher.look(manager, appeared)
+                alerter.look(manager)
                 keep_published(manager)
             finally:
                 manager.ledger.close()
         except VnpuError as error:
-            logging.warning("%s", error)
+            log.warning("%s", error)
         domains.connection.cache_clear()  # libvirt may be restarted before the next look.
 
 

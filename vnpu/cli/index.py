@@ -10,6 +10,8 @@ COMMANDS = {
     ),
     "tuning": ("attach-slice", "detach-slice", "release", "vcpupin", "setvcpus", "setmem", "setcpushare", "check"),
     "hardware": ("template-list", "host-mode", "card-disable", "card-enable", "restore", "watch", "install-units"),
+    "monitoring": ("top", "metrics", "alert-list", "alert-test", "profile"),
+    "logs": ("logs", "events"),
     "catalog": (
         *("flavor-create", "flavor-import", "flavor-list", "flavor-show", "flavor-set", "flavor-delete"),
         *("image-create", "image-list", "image-show", "image-delete"),

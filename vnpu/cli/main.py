@@ -14,7 +14,9 @@ import click
 
 from vnpu import __version__
 from vnpu.cli.index import MODULE_OF
+from vnpu.logs import writing
 from vnpu.model.errors import NotReady, VnpuError
+from vnpu.model.events import EVENT
 
 
 def _lacking(error: ModuleNotFoundError) -> str:
@@ -72,9 +74,15 @@ class _Formatter(logging.Formatter):
         return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
+def _is_for_the_terminal(record: logging.LogRecord) -> bool:
+    """The log's file takes more. A command prints its own outcome and its own error."""
+    return logging.getLogger().level <= record.levelno < logging.ERROR and record.levelno != EVENT
+
+
 def _set_up_logging(verbose: bool) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
+    handler.addFilter(_is_for_the_terminal)
     logging.basicConfig(handlers=[handler])
     logging.getLogger().setLevel(logging.INFO if verbose else logging.WARNING)
 
@@ -122,6 +130,7 @@ def cli(
 
     _set_up_logging(verbose)
     context.obj = Target.of(uri, state_dir, sysfs_root, settings)
+    writing.keep_in(context.obj.layout.state, f"vnpu-{context.invoked_subcommand or 'shell'}")
     if context.invoked_subcommand is None:
         from vnpu.cli.shell import Shell
 
@@ -129,6 +138,8 @@ def cli(
 
 
 def _fail(message: str, status: int) -> NoReturn:
+    if logging.getLogger("vnpu").handlers:
+        logging.getLogger(__name__).error("%s", message)
     print(f"error: {message}", file=sys.stderr)
     sys.exit(status)
 

@@ -17,6 +17,7 @@ _TITLES = {
     "tuning": "Changing any VM",
     "containers": "Containers",
     "hardware": "Real cards",
+    **dict.fromkeys(("monitoring", "logs"), "Monitoring"),
     "catalog": "Flavors, images and keypairs",
     "servers": "Servers",
     "fleet": "Several hosts",

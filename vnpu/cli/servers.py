@@ -15,6 +15,7 @@ from vnpu.model.catalog import Flavor, Keypair
 from vnpu.model.errors import BadInput
 from vnpu.model.spec import Network
 
+log = logging.getLogger(__name__)
 _MOST_SERVERS = 256
 _flavor = click.option("--flavor", required=True, metavar="FLAVOR", help="Its size.")
 _wait = click.option("--wait", is_flag=True, help="Return only once the guest is up, with its slices ready.")
@@ -59,7 +60,7 @@ def server_create(
     if not all(one.name and one.name.isprintable() for one in joined):
         raise BadInput("A network's or bridge's name is one line of printable text. See `virsh net-list`.")
     if key_name and not joined:
-        logging.warning("With no --network or --bridge, nobody can reach the server to log in with that key.")
+        log.warning("With no --network or --bridge, nobody can reach the server to log in with that key.")
     manager = target.manager(dry_run)
     keypair = manager.record(Keypair, key_name) if key_name else None
     data = cloud_files.user_data(user_data) if user_data else ""

@@ -118,15 +118,25 @@ def list_slices(target: Target, as_json: bool) -> None:
 
 @click.command("slice-info")
 @click.argument("name", metavar="SLICE")
+@click.option(
+    "--measure", is_flag=True, help="First load it for 8 seconds, to find its FLOPS, bandwidth and precisions."
+)
 @common.as_json
 @click.pass_obj
-def info(target: Target, name: str, as_json: bool) -> None:
+def info(target: Target, name: str, measure: bool, as_json: bool) -> None:
     """Show a slice's specification, topology, state, use and CDI name.
 
     \b
     vnpu slice-info a
+    vnpu slice-info a --measure
     """
-    common.print_details(reports.one(reports.slices(target.manager()), "slice", name), as_json)
+    from vnpu.monitor import capability
+
+    manager = target.manager()
+    row = reports.one(reports.slices(manager), "slice", name)
+    measured = (capability.measure if measure else capability.remembered)(manager, row)
+    hint = "not yet; add --measure" if row["usage"]["sessions"] is not None and not as_json else None
+    common.print_details(row | {"measured": measured or hint}, as_json)
 
 
 @click.command("slice-serve")

@@ -12,6 +12,7 @@ from vnpu.host.spec_file import load_spec
 from vnpu.manager import changes
 from vnpu.manager.target import Target
 
+log = logging.getLogger(__name__)
 _spec_file = click.argument("spec", type=InputFile())
 
 
@@ -67,7 +68,7 @@ def domxml(target: Target, spec: Path, base: Path | None, explain: bool, diff: b
     text = text_file.read(base, xml.MAX_BYTES) if base else None
     plan = preview.domain_xml(target.manager(dry_run=True), load_spec(spec), text, explain)
     for warning in plan.warnings:
-        logging.warning("%s", warning)
+        log.warning("%s", warning)
     for line in plan.explanation:
         click.echo(line, err=True)
     click.echo(changes.diff_of(plan.previews[-1]) if diff else plan.previews[-1].after.removesuffix("\n"))

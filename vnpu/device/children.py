@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from vnpu.device import meter
 from vnpu.device.gate import cpu_seconds
 from vnpu.host import cgroups, sandbox
 from vnpu.host.daemons import python_command
@@ -65,13 +66,15 @@ class Child:
         self.orders, self._their_orders = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.orders.setblocking(False)
 
-    def _spawn(self, command: list[str], *more: socket.socket, environment: dict[str, str]) -> None:
+    def _spawn(
+        self, command: list[str], *more: socket.socket, environment: dict[str, str], lent: Sequence[int] = ()
+    ) -> None:
         theirs = (self._their_orders, *more)
         self.process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            pass_fds=[end.fileno() for end in theirs],
+            pass_fds=[*(end.fileno() for end in theirs), *lent],
             env=environment,
         )
         self.exit_notice = os.pidfd_open(self.process.pid)
@@ -104,8 +107,11 @@ class SchedulerProcess(Child):
 
 
 class WorkerProcess(Child):
-    def __init__(self, card: CardSettings, name: str, memory: int) -> None:
+    def __init__(
+        self, card: CardSettings, name: str, memory: int, meter_memory: int, profile_folder: Path | None
+    ) -> None:
         super().__init__()
+        self._seconds = 0.0
         self.pid: int | None = None  # Known once it reports ready: under bubblewrap it is a grandchild.
         self.pidfd = -1
         self._baseline = 0
@@ -117,12 +123,14 @@ class WorkerProcess(Child):
         self.activity, their_activity = socket.socketpair()
         descriptors = [str(end.fileno()) for end in (self._their_orders, their_activity)]
         start = {"engine": to_plain(card.engine), "cpus": card.cpus, "memory": memory, "sandbox": card.sandbox}
+        start |= {"meter": meter_memory, "profile_folder": sandbox.OUTPUT if card.sandbox else str(profile_folder)}
         command = [*python_command("vnpu.device.worker_start"), *descriptors, documents.encode(start).decode()]
         if card.sandbox:
             files = [*filter(None, [card.engine.path]), *card.device_files]
-            command = sandbox.wrap(command, files, card.device_nodes, has_scratch=card.engine.name != "cpu")
+            command = sandbox.wrap(command, files, card.device_nodes, card.engine.name != "cpu", profile_folder)
         libraries = {"LD_LIBRARY_PATH": f"{card.engine.path}/lib"} if card.engine.path else {}
-        self._spawn(command, their_activity, environment=_WORKER_ENVIRONMENT | libraries | card.environment)
+        environment = _WORKER_ENVIRONMENT | libraries | card.environment
+        self._spawn(command, their_activity, environment=environment, lent=[meter_memory])
 
     def hear_ready(self) -> bool:
         """Read the worker's one message, and measure it before any tenant has used it."""
@@ -154,10 +162,13 @@ class WorkerProcess(Child):
         """CPU seconds, and bytes of the host's memory that count against the slice."""
         with contextlib.suppress(OSError):
             if self.pid is not None:
-                return cpu_seconds(self.pid), max(0, _data_size(self.pid) - self._baseline)
-        return 0.0, 0
+                self._seconds = cpu_seconds(self.pid)
+                return self._seconds, max(0, _data_size(self.pid) - self._baseline)
+        return self._seconds, 0
 
     def end(self) -> int:
+        """`usage` then gives all the time that it ever had, even if it was killed since it was last read."""
+        of_others = _seconds_of_reaped_children()
         if self.pid is not None:
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
@@ -167,6 +178,8 @@ class WorkerProcess(Child):
             os.close(self.pidfd)
         self.activity.close()
         status = super().end()
+        if self.pid is not None:
+            self.pid, self._seconds = None, max(self._seconds, _seconds_of_reaped_children() - of_others)
         if self.cgroup is not None:
             cgroups.remove(self.cgroup)
         return status
@@ -176,13 +189,22 @@ def try_engine(card: CardSettings) -> None:
     """Raise NotReady unless a worker can compute with these settings."""
     if replace(card.engine, preemption_level=None) == Engine():
         return
-    worker = WorkerProcess(card, "trial", 256 * MIB)
+    unread = meter.new_memory()
+    try:
+        worker = WorkerProcess(card, "trial", 256 * MIB, unread, None)
+    finally:
+        os.close(unread)
     try:
         worker.orders.settimeout(_TRIAL_TIMEOUT)
         if not worker.hear_ready():
             raise NotReady(worker.complaint or f"The {card.engine.name} engine crashed or hung as it started.")
     finally:
         worker.end()
+
+
+def _seconds_of_reaped_children() -> float:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
 
 
 def _data_size(pid: int) -> int:

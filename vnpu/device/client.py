@@ -2,12 +2,15 @@
 
 import itertools
 import json
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vnpu.device import engine
 from vnpu.device.backend import Backend
+from vnpu.device.stopwatch import Stopwatch
+from vnpu.device.tracer import PROFILED_CALLS
 from vnpu.device.turnstile import Caller, Turnstile
 from vnpu.model.errors import BadInput, DoesNotFit, NotFound, ProtocolError, VnpuError
 from vnpu.model.units import format_size
@@ -35,7 +38,10 @@ class _Call(NamedTuple):
 
 
 class Client:
-    def __init__(self, channel: Channel, backend: Backend, turnstile: Turnstile) -> None:
+    def __init__(self, channel: Channel, backend: Backend, turnstile: Turnstile, stopwatch: Stopwatch) -> None:
+        self._stopwatch, self._tracer = stopwatch, stopwatch.tracer
+        self._profile_asked_for = 0  # The end of the last profile for which it was asked to load its model again.
+        self._profiled_calls = 0
         self.channel, self._backend, self._turnstile = channel, backend, turnstile
         self.caller = Caller()
         self._sender = Sender(channel.queue)
@@ -48,12 +54,29 @@ class Client:
     def serve(self, memory: int) -> bool:
         """Answer at most one request, so that clients take turns. True if there may be more to do."""
         self._receiver.limit = memory
-        request = self._receiver.poll() if self._sender.flush() else None
+        request = self._next_request() if self._sender.flush() else None
         if request is not None:
-            self._sender.put(*self._answer(request, memory))
-            self._sender.flush()
+            received = time.monotonic_ns()
+            reply = self._answer(request, memory)
+            self._stopwatch.answered(request, reply, received)
+            self._sender.put(*reply)
+        if self._sender.flush():
+            self._stopwatch.sent()
         self.channel.notify()
+        if self._profiled_calls >= PROFILED_CALLS:
+            self.end_profile()
         return request is not None and self.channel.queue.unread() > 0
+
+    def end_profile(self) -> None:
+        self._profiled_calls = 0
+        if self._model is not None and self._model.is_profiled:
+            self._tracer.write(self._model.end_profile() | {"session": self._stopwatch.number})
+
+    def _next_request(self) -> Message | None:
+        self._stopwatch.sent()
+        if self.channel.queue.unread():
+            self._stopwatch.receiving(self.channel)
+        return self._receiver.poll()
 
     def _answer(self, message: Message, memory: int) -> Reply:
         request, parts = message
@@ -88,10 +111,13 @@ class Client:
         names, optimization = _list_of(str, request, "external"), optional(request, "optimization", int)
         if len(parts) != 1 + len(names):
             raise ProtocolError("A load request has one part for the model and one for each external file.")
-        self._model = None
+        self.end_profile()
+        if not request.get("again"):  # For a profile, which must not cost a tenant its model.
+            self._model = None
         model, external = bytes(parts.pop(0)), dict(zip(names, parts, strict=True))
+        prefix, self._profile_asked_for = self._tracer.operators_prefix(), self._tracer.until
         self._model = self._turnstile.launch(
-            self.caller, lambda: engine.Model(self._backend, model, external, optimization)
+            self.caller, lambda: engine.Model(self._backend, model, external, optimization, prefix)
         )
         return self._model.description, []
 
@@ -131,7 +157,12 @@ class Client:
         if call.keep and (unknown := set(call.keep).difference(names)):
             raise BadInput(f"'{min(unknown)[:80]}' is not among the outputs asked for, so it cannot be kept.")
         results = self._turnstile.launch(self.caller, lambda: model.run(names, feed, call.keep))
-        return self._reply(call, list(zip(names, results, map(model.narrow_types.get, names), strict=True)))
+        self._profiled_calls += model.is_profiled
+        reply = self._reply(call, list(zip(names, results, map(model.narrow_types.get, names), strict=True)))
+        if self._tracer.until > self._profile_asked_for and self._tracer.wants_operators and self._tracer.is_on:
+            # ONNX Runtime profiles only a model that was loaded for it, and only the client has the model's bytes.
+            self._profile_asked_for, reply[0]["load_again"] = self._tracer.until, True
+        return reply
 
     def _move(self, call: _Call, parts: list[bytearray]) -> Reply:
         """Inputs to keep go to the device, and the others come back from it."""

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import os
 import re
+import time
 from typing import Any
 
 import numpy as np
@@ -58,10 +60,18 @@ class Model:
     """Raises BadInput for a fault of the model or its inputs, and MemoryError at the slice's cap."""
 
     def __init__(
-        self, backend: Backend, model: bytes, external: dict[str, bytearray], optimization: int | None
+        self,
+        backend: Backend,
+        model: bytes,
+        external: dict[str, bytearray],
+        optimization: int | None,
+        profile_prefix: str | None = None,
     ) -> None:
         self._backend, options = backend, backend.options()
+        self.is_profiled = profile_prefix is not None
         try:
+            if self.is_profiled:
+                options.enable_profiling, options.profile_file_prefix = True, profile_prefix
             if optimization is not None:
                 options.graph_optimization_level = onnxruntime.GraphOptimizationLevel(optimization)
             if external:
@@ -83,6 +93,15 @@ class Model:
             return {key: getattr(self._session.get_modelmeta(), key) for key in _METADATA}
         except UnicodeDecodeError as error:
             raise explained("The model's metadata cannot be read", error) from None
+
+    def end_profile(self) -> Document:
+        """The profiler's file, and when its times start. The model goes on at full speed."""
+        self.is_profiled = False
+        started = time.monotonic_ns() - (time.time_ns() - self._session.get_profiling_start_time_ns())
+        try:
+            return {"operators": os.path.basename(self._session.end_profiling()), "started": started}
+        except Exception:  # Out of memory, most likely. That is no reason to fail a call.
+            return {}
 
     def run(self, names: list[str], feed: dict[str, Any], keep: list[str]) -> list[Any]:
         backend = self._backend

@@ -1,15 +1,18 @@
 """What the supervisor has told its scheduler, and must tell the next one."""
 
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 
 from vnpu.device.children import SchedulerProcess, WorkerProcess
 from vnpu.host.loop import Loop
 from vnpu.sched.allowances import Allowance
 from vnpu.wire.documents import Document
 
+log = logging.getLogger(__name__)
 _RESTART_PAUSE = 0.05  # Keeps a scheduler that cannot start from taking a whole core.
 
 
@@ -42,6 +45,9 @@ class Schedule:
         self._put(name)
         self._tell({"op": "gate", "slice": name, "pid": worker.pid}, worker.pidfd, worker.activity.fileno())
 
+    def trace(self, name: str, folder: Path, order: Document | None) -> None:
+        self._tell({"op": "trace", "slice": name, "folder": str(folder), "until": order["until"] if order else 0})
+
     def keep_to(self, cpus: Collection[int]) -> None:
         with contextlib.suppress(OSError):
             os.sched_setaffinity(self.pid, cpus)
@@ -70,6 +76,6 @@ class Schedule:
 
     def _restart(self) -> None:
         self._loop.forget(self._process.exit_notice)
-        self._process.end()
+        log.warning("The scheduler ended with status %d, and is started again.", self._process.end())
         time.sleep(_RESTART_PAUSE)
         self._start()

@@ -7,6 +7,7 @@ import socket
 import time
 
 from vnpu.device.gate import PATIENCE, Gate
+from vnpu.device.tracer import TURNS, Tracer
 from vnpu.host.loop import Loop
 from vnpu.sched.allowances import Allowance
 from vnpu.sched.turns import AUDIT, Turns
@@ -18,6 +19,7 @@ class Scheduler:
         self._supervisor = supervisor
         self._gates: dict[str, Gate] = {}
         self._working: list[str] = []
+        self._traces: dict[str, tuple[Tracer, str]] = {}  # With the state that each was last given.
         self._cores = 1
         self._audited_at = time.monotonic()
         self._turns = Turns(self._audited_at)
@@ -37,6 +39,12 @@ class Scheduler:
                 self._report(name)
             elif name in decision.in_the_way:
                 gates[name].ask_to_give_way()
+        for name, (tracer, before) in self._traces.items():
+            has_work = name in gates and gates[name].has_work
+            state = "turn" if name in self._working else "waiting" if has_work else "idle"
+            if state != before and tracer.is_on:
+                tracer.span(state=state, time=time.monotonic_ns())
+                self._traces[name] = tracer, state
         self._loop.step(decision.pause if gates else None)
 
     def _settle(self, now: float) -> None:
@@ -59,6 +67,13 @@ class Scheduler:
         if order["op"] == "put":
             self._cores = order["cores"]
             self._turns.put(name, order["parent"], order["allowance"] and Allowance(*order["allowance"]))
+            return
+        if order["op"] in ("trace", "forget") and name in self._traces:
+            self._traces.pop(name)[0].end()
+        if order["op"] == "trace":
+            if order["until"]:
+                self._traces[name] = Tracer(order["folder"], TURNS), ""
+                self._traces[name][0].start(order["until"])
             return
         self._close_gate(name)
         if order["op"] == "forget":

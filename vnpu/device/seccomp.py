@@ -1,12 +1,13 @@
 """The system calls left to a worker once it has started.
 
-None opens a file, makes a socket or a process, or changes a limit. None gets memory that
+None opens a file to read it, makes a socket or a process, or changes a limit. None gets memory that
 RLIMIT_DATA does not count: memfds, System V segments, shared anonymous or growing mappings.
 A vendor's engine is allowed more, since it loads libraries late and talks to its driver.
 """
 
 import errno
 import mmap
+import os
 
 import pyseccomp
 
@@ -39,6 +40,10 @@ def confine(loads_libraries: bool = False, drives_device: bool = False) -> None:
     for must_be_clear in (mmap.MAP_SHARED | uncounted, mmap.MAP_ANONYMOUS | uncounted):
         rules.add_rule(pyseccomp.ALLOW, "mmap", pyseccomp.Arg(3, pyseccomp.MASKED_EQ, must_be_clear, 0))
     rules.add_rule(pyseccomp.ALLOW, "ioctl", pyseccomp.Arg(1, pyseccomp.EQ, _FIONBIO))
+    # As ONNX Runtime's profiler opens its file. All is mounted read-only but one folder, locked between profiles.
+    for flags in () if loads_libraries else (0, os.O_CLOEXEC):
+        to_write = pyseccomp.Arg(2, pyseccomp.EQ, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | flags)
+        rules.add_rule(pyseccomp.ALLOW, "openat", to_write)
     thread = pyseccomp.Arg(0, pyseccomp.MASKED_EQ, _CLONE_THREAD, _CLONE_THREAD)
     rules.add_rule(pyseccomp.ALLOW, "clone", thread)
     # A filter cannot see clone3's flags. On ENOSYS, libc falls back to clone.

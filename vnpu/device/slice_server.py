@@ -1,21 +1,28 @@
 """One slice within the supervisor: its socket, its clients and its worker."""
 
 import contextlib
+import logging
 import os
 import select
 import shutil
 import signal
 import socket
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from vnpu.device import meter
 from vnpu.device.children import MAX_SESSIONS, CardSettings, WorkerProcess
+from vnpu.device.profiling import Profiling
 from vnpu.host.loop import Loop
 from vnpu.model.errors import BadInput, DoesNotFit, NotReady, VnpuError
+from vnpu.model.events import announce
 from vnpu.model.units import format_size
 from vnpu.sched.allowances import Node
 from vnpu.wire import channel, control, sockets
 from vnpu.wire.documents import Document
+
+log = logging.getLogger(__name__)
 
 
 class SliceServer:
@@ -27,6 +34,7 @@ class SliceServer:
         loop: Loop,
         on_ready: Callable[[str, WorkerProcess], None],
         describe: Callable[[], Document],
+        profiling: Profiling,
     ) -> None:
         self.node = node
         self.divided = False
@@ -34,7 +42,11 @@ class SliceServer:
         self._folder, self._card, self._loop, self._on_ready = folder, card, loop, on_ready
         self._clients: list[socket.socket] = []
         self._unannounced: list[tuple[socket.socket, int]] = []
-        self._earlier_seconds = 0.0
+        self.profiling = profiling
+        self._earlier_seconds = 0.0  # Of CPU time, by workers that have ended.
+        self._earlier_busy = 0.0  # The same, in seconds of the whole card as it was then.
+        self._cores = 1
+        self._meter: tuple[int, meter.Meter] | None = None  # Made with the first worker, and handed to each next.
         self._worker_failures = 0
         self._last_failure: str | None = None
         # Whoever can reach this folder may use the slice: its owner, or a container that mounts it.
@@ -65,6 +77,16 @@ class SliceServer:
             "last_failure": self._last_failure,
         }
 
+    def counts(self) -> meter.Counts:
+        if self._meter is None:
+            return Counter()
+        busy = self._earlier_busy + (self.worker.usage()[0] / self._cores if self.worker else 0)
+        return self._meter[1].counts() + Counter({"busy_microseconds": round(busy * 1e6)})
+
+    @property
+    def active_seconds(self) -> float:
+        return self._meter[1].active_seconds() if self._meter else 0.0
+
     def check_divisible(self) -> None:
         if self.sessions():
             raise VnpuError(f"'{self.node.name}' is running models, so it cannot be divided. End those programs first.")
@@ -87,17 +109,19 @@ class SliceServer:
         if self.worker is not None and node.memory != self.node.memory and not self.sessions():
             self.stop_worker()  # It may be holding on to memory that no model uses.
         self.node, self._card = node, card
-        self._apply_limits()
+        self.instruct_worker()
 
     def stop_worker(self) -> int:
         """End the worker and hang up on its clients. The next client starts another."""
         status = 0
         if self.worker is not None:
-            self._earlier_seconds += self.worker.usage()[0]
             self._loop.forget(self.worker.orders)
             self._loop.forget(self.worker.exit_notice)
             status = self.worker.end()
+            self._count_seconds(self.worker.usage()[0])
             self.worker = None
+        if self._meter is not None:
+            self._meter[1].end_work()
         for client in self._clients:
             client.close()
         for client, memory in self._unannounced:
@@ -113,6 +137,9 @@ class SliceServer:
 
     def close(self, keep_folder: bool = False) -> None:
         self.stop_worker()
+        self.profiling.remove()
+        if self._meter is not None:
+            os.close(self._meter[0])
         for listener in (self._listener, self._info):
             self._loop.forget(listener)
             listener.close()
@@ -121,9 +148,13 @@ class SliceServer:
 
     @property
     def _limits(self) -> Document:
-        return {"memory": self.node.memory, "level": self._card.engine.level}
+        return {"memory": self.node.memory, "level": self._card.engine.level, "profile": self.profiling.order}
 
-    def _apply_limits(self) -> None:
+    def _count_seconds(self, seconds: float) -> None:
+        self._earlier_seconds += seconds
+        self._earlier_busy += seconds / self._cores
+
+    def instruct_worker(self) -> None:
         if self.worker is not None and self.worker.pid is not None:
             self.worker.confine(self._card.cpus, self.node.memory)
             self.worker.tell(self._limits)
@@ -153,7 +184,12 @@ class SliceServer:
             raise DoesNotFit(f"The slice has its limit of {MAX_SESSIONS} sessions. Close one first.")
 
     def _start_worker(self) -> WorkerProcess:
-        worker = self.worker = WorkerProcess(self._card, self.node.name, self.node.memory)
+        if self._meter is None:
+            memory = meter.new_memory()
+            self._meter = memory, meter.Meter(memory)
+        self.profiling.make_folder()
+        self._cores, node = len(self._card.cpus) or 1, self.node
+        worker = self.worker = WorkerProcess(self._card, node.name, node.memory, self._meter[0], self.profiling.folder)
         self._loop.watch(worker.orders, lambda: self._worker_ready(worker))
         self._loop.watch(worker.exit_notice, self._worker_failed)
         return worker
@@ -162,10 +198,11 @@ class SliceServer:
         self._loop.forget(worker.orders)
         if worker.hear_ready():
             # No client is passed on until the limits hold.
-            self._earlier_seconds -= worker.usage()[0]
-            self._apply_limits()
+            self._count_seconds(-worker.usage()[0])
+            self.instruct_worker()
             self._on_ready(self.node.name, worker)
             self._announce_clients(worker)
+            announce(log, "worker-started", f"The slice '{self.node.name}' has a worker.", slice=self.node.name)
 
     def _announce_clients(self, worker: WorkerProcess) -> None:
         for client, memory in self._unannounced:
@@ -183,3 +220,5 @@ class SliceServer:
         self._worker_failures += 1
         killed = number in signal.valid_signals()
         self._last_failure = complaint or (f"killed by signal {number}" if killed else f"exited with status {status}")
+        message = f"The worker of the slice '{self.node.name}' failed: {self._last_failure}."
+        announce(log, "worker-failed", message, level=logging.ERROR, slice=self.node.name)

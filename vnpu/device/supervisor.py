@@ -6,20 +6,23 @@ It is told what to serve on its control socket, and stores nothing.
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from vnpu.device import tree
 from vnpu.device.children import CardSettings, WorkerProcess, try_engine
+from vnpu.device.profiling import Profiling
 from vnpu.device.schedule import Schedule
 from vnpu.device.slice_server import SliceServer
+from vnpu.device.totals import Totals
 from vnpu.device.tree import LEASE_SEPARATOR
 from vnpu.host import cgroups, daemons
 from vnpu.host.loop import Loop
 from vnpu.model.codec import from_plain
-from vnpu.model.errors import BadInput, NotFound, NotReady
-from vnpu.model.units import WHOLE, format_cpus, percent
+from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
+from vnpu.model.units import format_cpus, percent
 from vnpu.sched import policies
 from vnpu.sched.allowances import Allowance, Node, allowances
 from vnpu.wire import control, sockets
@@ -33,6 +36,9 @@ class Supervisor:
         self._card = CardSettings(cgroup_prefix)
         self._slices: dict[str, SliceServer] = {}
         self._guests_policies: dict[str, str] = {}  # By the slice that the guest holds.
+        self._totals = Totals(self._slices)
+        self._profiles_folder = folder / "profiles"
+        self._alerts: tuple[float, dict[str, list[str]]] = 0.0, {}  # When they lapse, and their names by slice.
         self._allowances: dict[str, Allowance | None] = {}
         self._allowed_cpus = os.sched_getaffinity(0)
         self._schedule = Schedule(self.loop, self._workers)
@@ -45,6 +51,9 @@ class Supervisor:
             "describe": lambda request: self._describe(request["name"]),
             "wipe": lambda request: self._server(request["name"]).wipe(),
             "status": self._status,
+            "totals": self._report_totals,
+            "set_alerts": self._set_alerts,
+            "profile": self._profile,
         }
         self.loop.watch(listener, lambda: control.serve_one(listener, handlers))
 
@@ -91,6 +100,8 @@ class Supervisor:
     def _status(self, _: Document) -> Document:
         slices: Document = {}
         for name, server in self._slices.items():  # Parents first.
+            if server.profiling.is_abandoned:
+                self._profile({"name": name, "step": "clear"})
             node = server.node
             inherited = slices[node.parent]["policy"] if node.parent else self._card.policy
             policy = self._guests_policies.get(name) or node.policy or inherited
@@ -103,12 +114,35 @@ class Supervisor:
             "slices": slices,
         }
 
+    def _report_totals(self, request: Document) -> Document:
+        root = request.get("root")
+        return self._totals.report(root and self._server(root).node.name)
+
+    def _set_alerts(self, request: Document) -> None:
+        self._alerts = time.monotonic() + request["seconds"], request["alerts"]
+
+    def _profile(self, request: Document) -> Document:
+        """Of a slice and all that is cut from it. The steps are start, end, and once it has been read, clear."""
+        self._server(request["name"])
+        servers = {name: self._slices[name] for name in self._subtree(request["name"])}
+        if request["step"] == "start" and any(server.profiling.is_held for server in servers.values()):
+            raise VnpuError(f"'{request['name']}' is being profiled. Try again a minute after that ends.")
+        for name, server in servers.items():
+            if request["step"] == "start":
+                server.profiling.start(request["seconds"], request["operators"])
+            elif request["step"] == "end":
+                server.profiling.order = None
+            else:
+                server.profiling.clear()
+            self._schedule.trace(name, server.profiling.folder, server.profiling.order)
+            server.instruct_worker()
+        return {"folders": {name: str(server.profiling.folder) for name, server in servers.items()}}
+
     def _describe(self, name: str) -> Document:
         """For the slice's own tenant. Nothing in it changes with what any other slice is or does."""
         server = self._server(name)
-        node, use, part = server.node, server.usage(), 1.0
-        while name:
-            part, name = part * self._slices[name].node.share / WHOLE, self._slices[name].node.parent or ""
+        node, use, part = server.node, server.usage(), self._totals.part_of_card(name)
+        alerts = self._alerts[1].get(name, []) if time.monotonic() < self._alerts[0] else []
         size = {"share": percent(node.share), "share_of_card": round(part * 100, 6), "memory": node.memory}
         terms = {"priority": node.priority, "ceiling": node.ceiling and percent(node.ceiling)}
         return {
@@ -117,7 +151,8 @@ class Supervisor:
             "specification": size | terms | {"engine": self._card.engine.name, "cores": len(self._card.cpus)},
             "topology": {"host": os.uname().nodename, "card": self._name, "device": self._card.engine.device},
             "usage": {key: use[key] for key in ("sessions", "busy_seconds", "memory_used")},
-            "faults": {"problem": None} | {key: use[key] for key in ("worker_failures", "last_failure")},
+            "faults": {"problem": None, "alerts": alerts}
+            | {key: use[key] for key in ("worker_failures", "last_failure")},
         }
 
     def _server(self, name: str) -> SliceServer:
@@ -158,7 +193,9 @@ class Supervisor:
     def _add(self, node: Node) -> None:
         folder = self._slices_folder / node.name
         describe = functools.partial(self._describe, node.name)
-        self._slices[node.name] = SliceServer(node, folder, self._card, self.loop, self._schedule.admit, describe)
+        profiling, admit = Profiling(self._profiles_folder / node.name), self._schedule.admit
+        self._slices[node.name] = SliceServer(node, folder, self._card, self.loop, admit, describe, profiling)
+        self._totals.begin(node.name)
         if node.parent is not None:
             self._slices[node.parent].stop_worker()
             self._slices[node.parent].divided = True
@@ -167,8 +204,11 @@ class Supervisor:
         if name not in self._slices:
             return
         parent = self._slices[name].node.parent
-        for member in self._subtree(name):
-            self._slices.pop(member).close()
+        for member in reversed(self._subtree(name)):
+            server = self._slices.pop(member)
+            server.close()
+            self._totals.retire(server)
+            self._alerts[1].pop(member, None)
             self._guests_policies.pop(member, None)
         if parent is not None:
             self._slices[parent].divided = len(self._subtree(parent)) > 1

@@ -5,6 +5,7 @@ freed when the client leaves.
 """
 
 import functools
+import itertools
 import os
 import socket
 import time
@@ -14,6 +15,9 @@ from vnpu.device.backend import Backend
 from vnpu.device.client import Client
 from vnpu.device.gate import BUSY, IDLE
 from vnpu.device.lookout import Lookout
+from vnpu.device.meter import Meter
+from vnpu.device.stopwatch import Stopwatch
+from vnpu.device.tracer import Tracer
 from vnpu.device.turnstile import GaveWay, Turnstile
 from vnpu.host.loop import Loop
 from vnpu.model.errors import ProtocolError
@@ -26,7 +30,12 @@ _LINGER = 0.001
 
 
 class Worker:
-    def __init__(self, supervisor: socket.socket, scheduler: socket.socket, backend: Backend) -> None:
+    def __init__(
+        self, supervisor: socket.socket, scheduler: socket.socket, backend: Backend, meter: Meter, tracer: Tracer
+    ) -> None:
+        self._meter, self._tracer = meter, tracer
+        self._clients: set[Client] = set()
+        self._numbers = itertools.count(1)
         self._supervisor, self._backend = supervisor, backend
         self._turnstile = Turnstile(scheduler, lambda wanted: setattr(backend.run_options, "terminate", wanted))
         self._lookout = Lookout()
@@ -39,12 +48,14 @@ class Worker:
     def run(self) -> None:
         while True:
             events = self._loop.wait(None)
+            self._meter.start_work()
             self._turnstile.say(BUSY)
             while events or self._due:
                 while events:
                     events.pop(0)()
                 self._serve_due()
                 events = self._loop.wait(0) if self._due else self._linger()
+            self._meter.end_work()
             self._turnstile.say(IDLE)
 
     def _linger(self) -> list[Callable[[], None]]:
@@ -72,12 +83,23 @@ class Worker:
             raise SystemExit
         order = documents.decode(data)
         self._memory, self._turnstile.level = order["memory"], order["level"]
+        self._follow_profile(order.get("profile"))
         if descriptors:
             peer = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptors[0])
-            client = Client(Channel(peer, descriptors[1], Side.CARD), self._backend, self._turnstile)
+            stopwatch = Stopwatch(self._meter, self._tracer, next(self._numbers))
+            client = Client(Channel(peer, descriptors[1], Side.CARD), self._backend, self._turnstile, stopwatch)
+            self._clients.add(client)
             os.close(descriptors[1])
             self._loop.watch(peer, lambda: self._hear_client(client))
             self._lookout.watch(peer, functools.partial(self._turnstile.abandon, client.caller))
+
+    def _follow_profile(self, order: documents.Document | None) -> None:
+        if self._tracer.until != (order["until"] if order else 0):
+            for client in self._clients:
+                client.end_profile()
+            self._tracer.end()
+            if order:
+                self._tracer.start(order["until"], order["operators"])
 
     def _hear_client(self, client: Client) -> None:
         if client.channel.listen():
@@ -86,6 +108,8 @@ class Worker:
             self._drop(client)
 
     def _drop(self, client: Client) -> None:
+        client.end_profile()
+        self._clients.discard(client)
         self._due.pop(client, None)
         self._loop.forget(client.channel.socket)
         client.channel.hang_up()

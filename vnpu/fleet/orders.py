@@ -55,7 +55,9 @@ def send(uri: str, errand: Errand, dry_run: bool, cancelled: threading.Event) ->
 
     host, output, messages = Address.of(uri).host, bytearray(), _Messages(Address.of(uri).host)
     file = CarriedFile.of(_FILE, json.dumps(to_plain(errand)).encode())
-    request = Request((COMMAND, _FILE, *["--dry-run"] * dry_run), (file,), log.isEnabledFor(logging.INFO))
+    request = Request(
+        (COMMAND, _FILE, *["--dry-run"] * dry_run), (file,), logging.getLogger().isEnabledFor(logging.INFO)
+    )
     status = remote.run(uri, request, output.extend, messages.take, cancelled)
     if status != 0:
         raise error_for(status, f"{host}: {messages.error or f'vnpu ended with status {status}.'}")

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import vnpu
+from vnpu.logs import writing
 from vnpu.model.errors import NotReady, VnpuError
 
 LOG = "daemon.log"
@@ -69,6 +70,7 @@ def ensure(folder: Path, module: str, *arguments: str) -> None:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd="/",
+                env=writing.daemon_environment(),
                 start_new_session=True,
             )
         try:
@@ -103,6 +105,7 @@ def run(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], obj
     if os.fork():
         os._exit(0)  # So that a long-lived starter is not left with a zombie.
     os.umask(0o022)
+    writing.keep_as_daemon(f"vnpu-{folder.parent.name.removesuffix('s')}:{folder.name}")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())

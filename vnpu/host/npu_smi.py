@@ -5,9 +5,9 @@ import re
 from typing import NamedTuple
 
 from vnpu.host import tools
-from vnpu.host.vendor_output import linked_pairs, table_rows, unknown_layout
+from vnpu.host.vendor_output import NO_GAUGES, Gauges, linked_pairs, number_in, table_rows, unknown_layout
 from vnpu.model.errors import VnpuError
-from vnpu.model.units import parse_address
+from vnpu.model.units import MIB, parse_address
 
 MODES = {"container": "0", "vm": "1"}
 _TIMEOUT = 120
@@ -20,6 +20,7 @@ class Chip(NamedTuple):
     address: str
     name: str
     health: str
+    gauges: Gauges = NO_GAUGES
 
 
 class Usage(NamedTuple):
@@ -71,10 +72,19 @@ def parse_info(output: str) -> list[Chip]:
             if len(above) < 2 or len(above[0]) < 2 or not line[0] or not "".join([above[0][0], *line[0]]).isdecimal():
                 raise unknown_layout("npu-smi info", output)
             device = int(line[0][1]) if len(line[0]) > 1 else None
-            found.append(Chip(int(above[0][0]), int(line[0][0]), device, address, above[0][1], " ".join(above[1])))
+            chip = Chip(int(above[0][0]), int(line[0][0]), device, address, above[0][1], " ".join(above[1]))
+            found.append(chip._replace(gauges=_gauges(above[2] if len(above) > 2 else [], line[2])))
     if not found:
         raise unknown_layout("npu-smi info", output)
     return found
+
+
+def _gauges(above: list[str], below: list[str]) -> Gauges:
+    """Power and temperature, and under them the AI cores' load and memory. Of two memories, the last is the HBM."""
+    power, temperature = map(number_in, [*above, "", ""][:2])
+    used, total = map(int, ([(0, 0), *re.findall(r"([0-9]+) ?/ ?([0-9]+)", " ".join(below))])[-1])
+    load = number_in(below[0]) if below else None
+    return Gauges(load, used * MIB if total else None, total * MIB or None, temperature, power)
 
 
 def parse_mapping(output: str) -> dict[tuple[int, int], int]:

@@ -4,12 +4,13 @@ import re
 from typing import NamedTuple
 
 from vnpu.host import tools
-from vnpu.host.vendor_output import linked_pairs, table_rows, unknown_layout
+from vnpu.host.vendor_output import Gauges, linked_pairs, number_in, table_rows, unknown_layout
 from vnpu.model.errors import VnpuError
 from vnpu.model.units import MIB, parse_address
 
 _TIMEOUT = 120
 _QUERY = "--query-gpu=index,pci.bus_id,memory.total,mig.mode.current"
+_GAUGES = "--query-gpu=pci.bus_id,utilization.gpu,memory.used,memory.total,temperature.gpu,power.draw"
 
 
 class Gpu(NamedTuple):
@@ -50,6 +51,18 @@ def gpus() -> dict[str, Gpu]:
         str(parse_address(at)): Gpu(int(n), int(size) * MIB if size.isdecimal() else 0, mig)
         for n, at, size, mig in rows
     }
+
+
+def gauges() -> dict[str, Gauges]:
+    """By PCI address. With MIG on, a GPU has no utilization."""
+    output, found = run(_GAUGES, "--format=csv,noheader,nounits"), {}
+    for address, *cells in (line.split(",") for line in output.splitlines() if line.strip()):
+        if len(cells) != len(Gauges._fields) or not parse_address(address.strip()):
+            raise unknown_layout(f"nvidia-smi {_GAUGES}", output)
+        load, used, total, temperature, power = map(number_in, cells)
+        sizes = [None if size is None else int(size) * MIB for size in (used, total)]
+        found[str(parse_address(address.strip()))] = Gauges(load, sizes[0], sizes[1], temperature, power)
+    return found
 
 
 def instances(address: str) -> list[Instance]:

@@ -5,11 +5,13 @@ import os
 import site
 import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from vnpu.host import tools
 from vnpu.host.daemons import PACKAGE_FOLDER
 from vnpu.model.errors import NotReady
 
+OUTPUT = "/output"  # Where a worker sees the one folder of the host's that it may write.
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _CPU_FACTS = ("/sys/devices/system/cpu", "/proc/cpuinfo")  # ONNX Runtime picks its kernels by these.
 _SCRATCH_SIZE = 64 << 20
@@ -17,7 +19,11 @@ _OPT_OUT = "or create the card with --no-sandbox if you trust every model that i
 
 
 def wrap(
-    command: list[str], files: Iterable[str] = (), nodes: Mapping[str, str] | None = None, has_scratch: bool = False
+    command: list[str],
+    files: Iterable[str] = (),
+    nodes: Mapping[str, str] | None = None,
+    has_scratch: bool = False,
+    output: Path | None = None,
 ) -> list[str]:
     """With an engine's own `files` and device `nodes`. A vendor's libraries also expect /proc and /tmp."""
     python = {sys.prefix, sys.base_prefix, site.getusersitepackages(), str(PACKAGE_FOLDER)}
@@ -29,6 +35,8 @@ def wrap(
         arguments += ["--dev-bind", source, path]
     for path in (*_SYSTEM, *_CPU_FACTS, *sorted(python), *files):
         arguments += ["--ro-bind-try", path, path]
+    if output is not None:
+        arguments += ["--bind", str(output), OUTPUT]
     arguments += ["--dev-bind", os.devnull, os.devnull, "--dir", "/empty", "--chdir", "/empty"]
     return [*arguments, "--remount-ro", "/", "--", *command]
 

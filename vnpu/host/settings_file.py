@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from vnpu.host import nova_properties, yaml_tree
+from vnpu.host import alert_settings, nova_properties, yaml_tree
 from vnpu.host import spec_values as read
 from vnpu.host.spec_values import Keys
 from vnpu.host.yaml_tree import Value
@@ -23,6 +23,8 @@ def load_settings(path: Path) -> Settings:
         "resources": lambda classes: {name.text(): read.slice_spec(unit) for name, unit in classes.pairs()},
         "templates": lambda templates: {read.name(name): _template(size) for name, size in templates.pairs()},
         "fleet": _fleet,
+        "alerts": alert_settings.rules,
+        "receivers": read.list_of(alert_settings.receiver),
         "emulator": read.path,
         "pci_id": lambda value: "{:04x}:{:04x}".format(*value.parsed(transports.parse_pci_id)),
     }
@@ -36,21 +38,12 @@ def _template(value: Value) -> SliceSpec:
 
 def _fleet(value: Value) -> Fleet:
     keys: Keys = {
-        "placement": _url("https?", "http://controller:8778"),
-        "uri": _url(r"qemu\+ssh", "qemu+ssh://HOST/system"),
+        "placement": lambda url: read.url("https?", "http://controller:8778")(url).rstrip("/"),
+        "uri": lambda uri: read.url(r"qemu\+ssh", "qemu+ssh://HOST/system")(uri).rstrip("/"),
         "token_file": read.path,
         "cpu_ratio": read.number(1, 64),
     }
     return Fleet(**value.fields(keys, "placement"))
-
-
-def _url(scheme: str, example: str) -> read.Reader[str]:
-    def read_url(value: Value) -> str:
-        if not re.fullmatch(rf"{scheme}://[^/\s]\S{{0,180}}", value.text()):
-            raise value.error(f"'{value.text()}' will not do here. Write it like {example}.")
-        return value.text().rstrip("/")
-
-    return read_url
 
 
 def _aliases(value: Value) -> dict[str, DeviceMatch]:

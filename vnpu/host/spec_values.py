@@ -66,6 +66,15 @@ def path(value: Value, text: str | None = None) -> str:
     return os.path.normpath(value.folder / os.path.expanduser(text or value.text()))
 
 
+def url(scheme: str, example: str, longest: int = 180) -> Reader[str]:
+    def read(value: Value) -> str:
+        if not re.fullmatch(rf"{scheme}://[^/\s]\S{{0,{longest}}}", value.text()):
+            raise value.error(f"'{value.text()}' will not do here. Write it like {example}.")
+        return value.text()
+
+    return read
+
+
 def policy(value: Value) -> str:
     return user_code.anchored(value.text(), value.folder)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from vnpu.model.errors import NotReady, VnpuError
 
+log = logging.getLogger(__name__)
 _PR_SET_PDEATHSIG = 1
 _GRACE = 30
 _PACKAGES = {
@@ -64,6 +66,7 @@ def run(
             raise VnpuError(f"{program} did not finish within {timeout:g} s.") from error
         finally:
             _end(process)
+    log.debug("%s ended with status %d", program, process.returncode)  # Its arguments may hold secrets.
     result = subprocess.CompletedProcess(command, process.returncode, output, errors)
     if check and result.returncode != 0:
         raise VnpuError(f"{program} failed: {last_lines(result.stderr or result.stdout)}")

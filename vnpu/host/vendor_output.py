@@ -1,10 +1,27 @@
 """What the parsers of vendors' tools share. A layout that they do not know is an error, never an empty list."""
 
 import re
+from typing import NamedTuple
 
 from vnpu.model.errors import NotReady
 
 _QUOTED = 400
+
+
+class Gauges(NamedTuple):
+    utilization: float | None = None  # In percent.
+    memory_used: int | None = None
+    memory: int | None = None
+    temperature_celsius: float | None = None
+    power_watts: float | None = None
+
+
+NO_GAUGES = Gauges()
+
+
+def number_in(cell: str) -> float | None:
+    """None for NA, [N/A], [Not Supported] and the like."""
+    return float(cell) if re.fullmatch(r"\s*-?[0-9]+(\.[0-9]+)?\s*", cell) else None
 
 
 def unknown_layout(command: str, output: str) -> NotReady:

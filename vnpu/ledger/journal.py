@@ -15,8 +15,10 @@ from collections.abc import Callable, Mapping
 
 from vnpu.ledger import plan_locks
 from vnpu.ledger.store import Ledger
+from vnpu.logs import writing
 from vnpu.model import signals
 from vnpu.model.errors import VnpuError
+from vnpu.model.events import EVENT, announce
 from vnpu.model.plan import Action, Plan, Resource, State, Step
 from vnpu.model.records import RECORD_TYPES, describe
 
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 class Journal:
     def __init__(self, ledger: Ledger, actions: Mapping[str, Action]) -> None:
         self._ledger, self._actions = ledger, actions
+        self._state_folder = ledger.path.parent
 
     def carry_out(self, make_plan: Callable[[], Plan], wait: bool = True) -> Plan:
         """Plan under the global lock and act outside it. A failure is raised after the rollback.
@@ -60,6 +63,8 @@ class Journal:
     def do(self, key: str, step: Step) -> None:
         action = self._actions[step.action]
         log.info("%s: %s", describe(key), action.summary)
+        log.debug("%s: the action is %s", describe(key), step.action)
+        writing.serving.set(self._state_folder)
         action.do(step.args)
 
     def repeat(self, resource: Resource) -> None:
@@ -119,6 +124,15 @@ class Journal:
                 self._ledger.set_state(resource.key, State.READY)
             for resource in plan.delete:
                 self._ledger.set_state(resource.key, State.DELETING, number)
+        for verb, resources in (("created", plan.create), ("updated", plan.update)):
+            for resource in resources:
+                self._announce(resource, verb)
+
+    def _announce(self, resource: Resource, verb: str, level: int = EVENT) -> None:
+        record = resource.record
+        subject = {key: getattr(record, key) for key in ("card", "owner") if getattr(record, key, None)}
+        events, message = writing.logger_for(self._state_folder, __name__), f"The {describe(resource.key)} was {verb}."
+        announce(events, f"{record.kind}-{verb}", message, level=level, **subject, **{record.kind: record.name})
 
     def _recover(self, number: int, wait: bool) -> None:
         with plan_locks.hold(self._ledger.path.parent, number, wait) as abandoned:
@@ -137,6 +151,7 @@ class Journal:
             except (VnpuError, OSError) as error:
                 stuck.append(resource)
                 self._ledger.set_state(resource.key, State.QUARANTINED, problem=str(error))
+                self._announce(resource, "quarantined", logging.ERROR)
                 log.warning("Could not undo %s: %s", describe(resource.key), error)
                 problems.append(f"The {describe(resource.key)} is quarantined; mend that and {resource.retry}.")
         return problems
@@ -158,6 +173,8 @@ class Journal:
                 self._actions[resource.steps[number].action].undo(resource.steps[number].args, replaced)
                 self._ledger.forget_step(resource.key, number)
             self._ledger.remove(resource.key)
+            if resource.state == State.DELETING:
+                self._announce(resource, "deleted")
 
     def _in_order(self, resources: list[Resource], updated: set[str]) -> list[Resource]:
         """Each kind before those that may need it. What an update lets go of changes only after that update."""

@@ -8,6 +8,7 @@ from xml.sax.saxutils import quoteattr
 from vnpu.manager import reports
 from vnpu.manager.core import Manager
 from vnpu.model.errors import NotReady, VnpuError
+from vnpu.model.events import announce
 from vnpu.model.plan import State
 from vnpu.model.records import Slice, Vm, is_vm
 from vnpu.runtimes import domains
@@ -61,14 +62,10 @@ class Watcher:
         now = {(row["name"], row["owner"]): row["problem"] for row in rows}
         for (name, owner), problem in now.items():
             if problem != self._known.get((name, owner)):
-                self._tell(
-                    {
-                        "slice": name,
-                        "owner": owner,
-                        "state": "unavailable" if problem else "available",
-                        "problem": problem,
-                    }
-                )
+                state = "unavailable" if problem else "available"
+                self._tell({"slice": name, "owner": owner, "state": state, "problem": problem})
+                message = f"The slice '{name}' is {state}. {problem or ''}".strip()
+                announce(log, f"slice-{state}", message, slice=name, owner=owner)
                 try:
                     _tell_owner(
                         manager, manager.record(Slice, name), {n: p for (n, o), p in now.items() if o == owner and p}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from vnpu.model.alerts import AlertRule, Receiver
 from vnpu.model.spec import DeviceMatch, SliceSpec
 from vnpu.model.transports import DEFAULT_PCI_ID
 from vnpu.model.units import WHOLE
@@ -49,6 +50,8 @@ class Settings:
     pci_id: str = DEFAULT_PCI_ID  # Of a vNPU over vfio-user.
     templates: dict[str, SliceSpec] = field(default_factory=dict)
     fleet: Fleet | None = None
+    alerts: tuple[AlertRule, ...] = ()
+    receivers: tuple[Receiver, ...] = ()
 
     @property
     def all_templates(self) -> dict[str, SliceSpec]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
@@ -9,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vnpu.model.errors import DoesNotFit, NotFound
+from vnpu.model.errors import DoesNotFit, NotFound, VnpuError
 from vnpu.runtime.connection import Connection
 from vnpu.runtime.model_source import ModelSource
 from vnpu.wire import documents, tensors, values
@@ -87,6 +88,9 @@ class Replica:
                 descriptions.append(description)
                 parts.append(part)
             reply, data = self._call(connection, {**request, "inputs": descriptions}, parts)
+            if "load_again" in reply:  # For `vnpu profile`. If that fails, the slice keeps the model that it has.
+                with contextlib.suppress(VnpuError, OSError, MemoryError):
+                    self._call(connection, {**self.source.request, "again": True}, self.source.read())
         return [
             DeviceTensor(self, connection, one["handle"], one["shape"])
             if "handle" in one

@@ -11,6 +11,7 @@ from pathlib import Path
 from vnpu.host.daemons import PACKAGE_FOLDER
 
 _LIBRARIES = {"click": "click", "rich": "rich", "tenacity": "tenacity", "yaml": "PyYAML"}
+_LIBRARIES |= {"prometheus_client": "prometheus-client"}
 _INSTALLED_AT = "/opt/vnpu/lib"
 
 
@@ -23,7 +24,7 @@ def write(folder: Path) -> None:
         assert found is not None and found.origin is not None
         shutil.copytree(Path(found.origin).parent, library / module, ignore=leave_out)
         for file in importlib.metadata.files(distribution) or ():
-            if file.name.startswith("LICENSE"):
+            if file.name.startswith(("LICENSE", "NOTICE")):
                 (library / module / file.name).write_bytes(file.read_binary())
     shutil.copyfile(Path(__file__).with_name("install.sh"), folder / "install.sh")
     digest = hashlib.sha256()

@@ -11,6 +11,7 @@ import fcntl
 import mmap
 import os
 import socket
+import time
 from pathlib import Path
 
 from vnpu.model.errors import NotReady, VnpuError
@@ -19,6 +20,7 @@ from vnpu.wire.ring import QUEUE_SIZE, Queue, Side
 
 VERSION = 1
 _AT_ONCE = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+_LONGEST_WAIT = 600 * 10**9
 _HELLO_SIZE = 1024  # Padded, so that the first doorbell cannot be read as part of it.
 
 
@@ -50,6 +52,7 @@ class Channel:
     def __init__(self, peer: socket.socket, memory: int, side: Side) -> None:
         peer.setblocking(False)
         self.socket = peer
+        self._last_bell = b""
         self.queue = Queue(memoryview(mmap.mmap(memory, 0)), side)
 
     @classmethod
@@ -76,18 +79,26 @@ class Channel:
             self.ring()
 
     def ring(self) -> None:
+        """The doorbell is the time, from which a worker that was stopped or busy learns how long a call waited."""
         # A full socket already holds a doorbell, and a closed one is found by `listen`.
         with contextlib.suppress(OSError):
-            self.socket.send(b"\0", _AT_ONCE)
+            self.socket.send(time.monotonic_ns().to_bytes(8, "little"), _AT_ONCE)
 
     def listen(self) -> bool:
         """Clear the doorbell without waiting. False if the peer has hung up."""
         try:
-            return bool(self.socket.recv(4096, socket.MSG_DONTWAIT))
+            self._last_bell = self.socket.recv(4096, socket.MSG_DONTWAIT)
+            return bool(self._last_bell)
         except BlockingIOError:
             return True
         except OSError:
             return False
+
+    def rung_at(self, now: int) -> int:
+        """A peer may ring with any bytes, or by another clock."""
+        bell, self._last_bell = self._last_bell, b""
+        said = int.from_bytes(bell[-8:], "little")
+        return said if said and 0 <= now - said < _LONGEST_WAIT and not len(bell) % 8 else now
 
     def hang_up(self) -> None:
         """End the connection, even if another process holds a copy of this socket."""

@@ -32,6 +32,7 @@ class Tenancy:
                 field(request, "leases", list), optional(request, "policy", str)
             ),
             "status": self._status,
+            "totals": self._totals,
             "describe": lambda request: self._describe(optional(request, "slice", str)),
         }
         return documents.answer(handlers, request)
@@ -55,6 +56,10 @@ class Tenancy:
     def _describe(self, lease: str | None) -> Document:
         self._set_leases(self._leases, self._policy)
         return control.call(self._card_folder, "describe", name=lease_name(self._name, lease))
+
+    def _totals(self, _: Document) -> Document:
+        self._set_leases(self._leases, self._policy)
+        return control.call(self._card_folder, "totals", root=self._name)
 
     def _set_leases(self, asked: Sequence[object], policy: str | None) -> None:
         leases = [
