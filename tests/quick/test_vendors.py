@@ -51,7 +51,9 @@ def test_the_recordings_give_the_right_values():
     ]
     assert read("npu-smi-info_310p3_in-container")[0][:3] == (32768, 0, 0)
     assert read("npu-smi-info_310_21.0.4")[1][:4] == (6, 1, 4, "0000:8a:00.0")
-    assert read("npu-smi-info_910b3x8_24.1")[7] == (7, 0, None, "0000:42:00.0", "910B3", "OK")
+    assert read("npu-smi-info_910b3x8_24.1")[7][:6] == (7, 0, None, "0000:42:00.0", "910B3", "OK")
+    assert read("npu-smi-info_910b3x8_24.1")[0].gauges == (0, 3318 << 20, 64 << 30, 43, 101.8)
+    assert read("npu-smi-info_310p3x2_25.5.1")[0].gauges == (0, 1848 << 20, 21525 << 20, 37, None)
     assert read("npu-smi-m_910b4") == {(0, 0): 0, (1, 0): 1} and len(read("npu-smi-m_310_21.0.4")) == 4
     table = read("npu-smi-template-info_310p3")
     assert table == {

@@ -13,6 +13,7 @@ from lxml import etree
 from tests.support import workloads
 from tests.support.hot_plug import holdings, plug_and_unplug
 from tests.support.machine import CARD_CPU, card_spec, eventually, kill, processes_naming
+from tests.support.monitoring import parsed
 from tests.support.workloads import TRANSPORT, classified, container, output_of
 from vnpu.host import daemons, machine
 from vnpu.runtimes import domains
@@ -83,7 +84,7 @@ def test_the_device_has_its_transports_identity_and_dma_is_set_up_once_for_a_cli
     after = card()
     assert (after["transport"], after["protocol"], after["dma"]) == (TRANSPORT, 2, has_dma)
     assert after["dma_maps"] - before["dma_maps"] == 3 * has_dma  # It opens three sessions, and makes more calls.
-    assert set(holdings(host.usage("a")["worker_pid"])[1]) <= {"/memfd:vnpu-queue"}
+    assert set(holdings(host.usage("a")["worker_pid"])[1]) <= {"/memfd:vnpu-queue", "/memfd:vnpu-meter"}
     eventually(lambda: holdings(daemons.pid_of(host.layout.port_folder("a")))[1] == ["/memfd:vnpu-window"])
 
 
@@ -115,6 +116,20 @@ def test_a_guest_and_its_container_learn_of_their_own_slices_and_of_no_other(hos
     assert [one["specification"]["share_of_card"] for one in (whole, cut)] == [40, 10]
     assert cut["topology"].items() >= {"card": "npu0", "vnpu": "b", "transport": TRANSPORT}.items()
     assert "neighbour" not in said and '"own"' not in said
+
+
+@pytest.mark.any_transport
+def test_promised_and_delivered_are_seen_from_the_host_and_inside_the_guest(host):
+    eventually(lambda: steady_lines(host), 120)
+    said = inside(host, "vnpu", "metrics").stdout
+    within, outside = parsed(said), parsed(host.run("metrics").stdout)
+    assert (
+        within["vnpu_slice_promised_share_ratio", "steady"],
+        outside["vnpu_slice_promised_share_ratio", "b@steady"],
+    ) == (0.5, 0.1)
+    for name in ("vnpu_slice_calls_total", "vnpu_slice_busy_seconds_total"):
+        assert 0 < within[name, "steady"] <= outside[name, "b@steady"] <= outside[name, "b"]
+    assert outside["vnpu_slice_info", "npu0", f"vm/{VM}", "b", "b@steady"] == 1 and "neighbour" not in said
 
 
 @pytest.mark.any_transport

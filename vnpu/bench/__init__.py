@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from vnpu.bench import guests, latency, sharing, speed
+from vnpu.bench import guests, latency, monitoring, sharing, speed
 from vnpu.bench.figures import Figure
 from vnpu.bench.rig import Setting
 
@@ -15,6 +15,7 @@ MEASURES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "priority": latency.priority,
     "wake": latency.wake,
     "memory": speed.memory,
+    "monitoring": monitoring.monitored,
     "container": speed.from_container,
     "guest": guests.from_guest,
     "transports": guests.transports,

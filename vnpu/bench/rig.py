@@ -62,7 +62,7 @@ class Rig:
     def __init__(self, setting: Setting, folder: Path, cleanup: contextlib.ExitStack) -> None:
         self.setting, self.job, self.cleanup = setting, folder / "job", cleanup
         self.layout = find_layout(folder / "state")
-        self._command = [
+        self.command = [
             *daemons.python_command("vnpu.cli.main"),
             "-c",
             setting.uri,
@@ -78,7 +78,7 @@ class Rig:
 
     def vnpu(self, *arguments: str) -> str:
         # A session of its own, so that Ctrl-C never cuts the clean-up short.
-        done = subprocess.run([*self._command, *arguments], capture_output=True, text=True, start_new_session=True)
+        done = subprocess.run([*self.command, *arguments], capture_output=True, text=True, start_new_session=True)
         if done.returncode != 0:
             raise error_for(done.returncode, done.stderr.strip().removeprefix("error: "))
         return done.stdout
@@ -87,7 +87,7 @@ class Rig:
         return control.call(self.layout.card_folder(CARD), "status")
 
     def on_slice(self, name: str, model: str) -> Load:
-        return self._load(model, self.setting.other_cpus, *self._command, "exec", name, "--")
+        return self._load(model, self.setting.other_cpus, *self.command, "exec", name, "--")
 
     def direct(self, model: str) -> Load:
         return self._load(model, {self.setting.cpu})

@@ -20,8 +20,8 @@ from vnpu.runtimes import domains
 def run(target: Target, measures: tuple[str, ...], cpu: int | None, model: str, effort: float, as_json: bool) -> None:
     """Measure speed, shares and preemption on a temporary card, each in turns with its baseline.
 
-    The measures are speed, call, shares, crowd, neighbours, priority, wake and memory, which all run if none is
-    named and take about 30 minutes; and container, guest and transports.
+    The measures are speed, call, shares, crowd, neighbours, priority, wake, memory and monitoring, which all run if
+    none is named and take about 30 minutes; and container, guest and transports.
 
     \b
     vnpu bench speed shares

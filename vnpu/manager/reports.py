@@ -22,6 +22,7 @@ from vnpu.runtimes import domains, podman
 from vnpu.runtimes.guest import Guest
 
 Row = dict[str, Any]
+AT_WORK = "A command is at work on it"
 _USAGE = ("sessions", "busy_seconds", "memory_used", "worker_pid", "worker_failures", "last_failure")
 
 
@@ -177,7 +178,7 @@ def _part_of_card(one: Slice, others: dict[str, Slice]) -> float:
 def _ledger_problem(resource: Resource | None) -> str | None:
     if resource is None or resource.state == State.READY:
         return None
-    return f"Quarantined: {resource.problem}" if resource.problem else f"A command is at work on it ({resource.state})."
+    return f"Quarantined: {resource.problem}" if resource.problem else f"{AT_WORK} ({resource.state})."
 
 
 def vms(manager: Manager) -> list[Row]:

@@ -43,7 +43,7 @@ _SLICES = {"kind": "slice"}
 BUILT_IN = {
     rule.name: rule
     for rule in (
-        AlertRule("unavailable", check=lambda row: row["problem"]),
+        AlertRule("unavailable", check=lambda row: row["problem"], lasting=1),  # A look may fall within a delete.
         AlertRule("worker-failed", "new_worker_failures", above=0, match=_SLICES),
         AlertRule("out-of-memory", "new_memory_refusals", above=0, match=_SLICES),
         AlertRule("under-served", "shortfall", above=20, lasting=60, match=_SLICES),

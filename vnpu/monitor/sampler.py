@@ -35,8 +35,11 @@ class Sample(NamedTuple):
 
 
 def take(manager: Manager) -> Sample:
-    cards = reports.cards(manager)
-    return _sample(manager, cards, reports.slices(manager), _vendor_gauges(cards))
+    cards, slices = reports.cards(manager), reports.slices(manager)
+    for row in (*cards, *slices):
+        if (row["problem"] or "").startswith(reports.AT_WORK):  # That is no fault, and must raise no alert.
+            row |= {"state": "available", "problem": None}
+    return _sample(manager, cards, slices, _vendor_gauges(cards))
 
 
 class Sampler:
