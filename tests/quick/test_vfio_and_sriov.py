@@ -3,15 +3,17 @@
 import errno
 import json
 import os
+import threading
 
 import pytest
 
 from tests.support.imagined import hostdev
 from tests.support.rig import CARD, URI
-from vnpu.host import device_use, kernel
+from vnpu.host import device_use, kernel, sysfs
 from vnpu.manager import Manager
 from vnpu.manager.watch import Watcher
 from vnpu.model.errors import BadInput, DoesNotFit, NotReady, VnpuError
+from vnpu.model.records import Slice
 from vnpu.model.spec import SliceSpec, Spec
 from vnpu.runtimes import domains
 
@@ -274,3 +276,31 @@ def test_doctor_covers_the_iommu_and_its_groups(rig):
     for address in ("0000:03:00.0", "0000:04:00.0"):
         rig.kernel.add(address, group=9)
     assert "shares IOMMU group 9 with 0000:04:00.0" in findings()["groups"]
+
+
+def test_a_delete_ends_only_once_the_card_is_back_even_if_the_watcher_gives_it_back(rig, monkeypatch):
+    rig.kernel.add(CARD)
+    driver = rig.kernel.folder(CARD) / "driver"
+    own_driver, tidy, unbind = sysfs.link_name(driver), Manager._tidy, rig.kernel._unbind
+    rig.give()
+    watcher = threading.Thread(target=lambda: Manager(rig.layout, URI).recover())
+    unbinding, deleted = threading.Event(), threading.Event()
+
+    def slow(*arguments):
+        unbinding.set()
+        deleted.wait(1)
+        unbind(*arguments)
+
+    def overtaken(manager, *arguments, **options):
+        if watcher.ident is None and not manager.records(Slice):
+            watcher.start()
+            assert unbinding.wait(20)
+        tidy(manager, *arguments, **options)
+
+    rig.kernel._unbind = slow
+    monkeypatch.setattr(Manager, "_tidy", overtaken)
+    rig.run("delete", rig.folder / "spec.yaml")
+    found = sysfs.link_name(driver)
+    deleted.set()
+    watcher.join()
+    assert found == own_driver

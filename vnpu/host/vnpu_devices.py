@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from vnpu.host import sysfs
 from vnpu.model import transports
 from vnpu.model.errors import BadInput
 from vnpu.model.units import parse_name
@@ -83,7 +84,7 @@ def read_identity(folder: Path) -> Identity | None:
         mmap.mmap(bar.fileno(), PAGE_SIZE, prot=mmap.PROT_READ) as page,
     ):
         identity = Identity.unpack(page[:])
-        if identity is not None or (folder / "driver").resolve().name != "vfio-pci":
+        if identity is not None or sysfs.link_name(folder / "driver") != "vfio-pci":
             return identity
     return Identity.unpack((_IDENTITIES / folder.name).read_bytes())
 

@@ -21,7 +21,7 @@ from vnpu.model.driver import Reading
 from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.layout import Layout
-from vnpu.model.plan import Busy, Plan, Resource
+from vnpu.model.plan import Busy, Plan, Resource, State, with_needs
 from vnpu.model.records import Card, Record, Setup, Slice, Vm, describe, is_vm, key_of
 from vnpu.model.settings import Settings
 from vnpu.model.spec import CardSpec, SliceSpec, Spec
@@ -206,13 +206,14 @@ class Manager:
         domains.check_local(self.uri)
         while True:
             # The machine is read outside the global lock, since libvirt can be slow, and the ledger again within it.
-            attempt = functools.partial(make_plan, self.observe(ask_libvirt))
+            host = self.observe(ask_libvirt)
+            attempt = functools.partial(make_plan, host)
             try:
                 if self.dry_run:
                     return attempt()
                 plan = self.journal.carry_out(attempt, wait)
                 self._forget()
-                self._tidy()
+                self._tidy(freed=with_needs((one.key for one in (*plan.delete, *plan.update)), host.resources))
                 # A card that is back on its own driver has device nodes again, and so a CDI file.
                 self.restore([resource.key for resource in plan.update])
                 self._mirror()
@@ -261,20 +262,30 @@ class Manager:
         finally:
             self._forget()
 
-    def _tidy(self, ask_libvirt: bool = True) -> None:
-        """In rounds, since each may leave the next without a user: a VM, its slice, a binding, a VF count."""
+    def _tidy(self, ask_libvirt: bool = True, freed: Collection[str] = ()) -> None:
+        """In rounds, since each may leave the next without a user: a VM, its slice, a binding, a VF count.
+
+        Another command may get to a setting that this one has `freed` first, and is then waited for.
+        """
 
         def reachable(uri: str) -> bool:
             return ask_libvirt and domains.is_running(uri)
 
         changed = []
-        while keys := [
-            one.key
-            for one in tidy.leftovers(self.ledger.resources())
-            if not isinstance(one.record, Vm) or reachable(one.record.uri)
-        ]:
-            plan = self._carry_out(functools.partial(tidy.plan_tidy, drivers=DRIVERS, keys=keys))
-            changed += [resource.key for resource in plan.update]
+        while True:
+            resources = self.ledger.resources()
+            left = tidy.leftovers(resources)
+            going = [
+                one for one in _setups(resources) if one.key in freed and one.state in (State.MARKED, State.DELETING)
+            ]
+            if keys := [one.key for one in left if not isinstance(one.record, Vm) or reachable(one.record.uri)]:
+                plan = self._carry_out(functools.partial(tidy.plan_tidy, drivers=DRIVERS, keys=keys))
+                changed += [resource.key for resource in plan.update]
+            elif going:
+                self.journal.wait_for(going[0])
+                self._forget()
+            else:
+                break
         self.restore(changed)
 
     def _free_orphans(self) -> None:

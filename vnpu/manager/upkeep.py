@@ -9,7 +9,7 @@ from vnpu.ledger.store import Ledger
 from vnpu.manager import one_ledger
 from vnpu.model.errors import VnpuError
 from vnpu.model.layout import Layout
-from vnpu.model.plan import Action, Resource, State
+from vnpu.model.plan import Action, Resource, State, with_needs
 from vnpu.model.records import RECORD_TYPES, Card, Setup, Slice, describe
 
 log = logging.getLogger(__name__)
@@ -62,9 +62,7 @@ class Upkeep:
         if keys is not None and not keys:
             return []
         resources = self._ledger.resources()
-        wanted = set(resources if keys is None else keys) & set(resources)
-        while more := {key for own in wanted for key in resources[own].needs if key in resources} - wanted:
-            wanted |= more
+        wanted = with_needs(resources if keys is None else keys, resources)
         kinds = list(RECORD_TYPES)
         found = [
             one for one in resources.values() if one.key in wanted and one.state == State.READY and one.is_on_hardware

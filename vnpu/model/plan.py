@@ -1,6 +1,6 @@
 """Plans as plain data: resources, and the steps that make each one real."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -104,3 +104,11 @@ class Busy(Exception):
 
     def __init__(self, resource: Resource) -> None:
         self.resource = resource
+
+
+def with_needs(keys: Iterable[str], resources: Mapping[str, Resource]) -> set[str]:
+    """Those of `keys` that exist, and all that they rest on."""
+    found = set(keys) & set(resources)
+    while more := {key for own in found for key in resources[own].needs if key in resources} - found:
+        found |= more
+    return found
