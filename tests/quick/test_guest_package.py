@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+from tests.support.machine import eventually
+
 
 def test_it_installs_offline_and_runs_on_the_standard_library_alone(host, tmp_path):
     image = tmp_path / "image"
@@ -25,9 +27,17 @@ def test_it_installs_offline_and_runs_on_the_standard_library_alone(host, tmp_pa
         (["apply", spec], "Created slice 'b'"),
         (["slice-list"], "20%"),
         (["tree"], "slice b"),
+        (["metrics", "--interval", "0.1"], 'vnpu_slice_busy_seconds_total{slice="b"}'),
+        (["slice-info", "b"], "--measure"),
     ]:
         bare = [sys.executable, "-IS", "-c", launcher, "--state-dir", host.layout.state, *command]
         assert said in subprocess.run(bare, stdout=subprocess.PIPE, text=True, check=True).stdout
+    (tmp_path / "settings.yaml").write_text("alerts: [{name: small, figure: promised_share, below: 15}]")
+    with subprocess.Popen([*bare[:6], "--settings", tmp_path / "settings.yaml", "watch"]) as watch:
+        try:
+            eventually(lambda: host.json("logs", "--grep", "small is firing"))
+        finally:
+            watch.terminate()
     for command in (["bench"], ["setvcpus", "vm", "2"]):
         refused = subprocess.run([sys.executable, "-IS", "-c", launcher, *command], capture_output=True, text=True)
         assert (refused.returncode, "Run it on the host" in refused.stderr) == (5, True)

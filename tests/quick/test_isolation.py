@@ -140,6 +140,9 @@ def test_a_real_worker_is_confined(card, bystanders):
     limit = next(line for line in (worker / "limits").read_text().splitlines() if "data size" in line)
     assert 256 << 20 < int(limit.split()[3]) < 512 << 20
     assert not (worker / "root/etc/passwd").exists()
+    mounts = [line.split()[4:6] for line in (worker / "mountinfo").read_text().splitlines()]
+    assert {place for place, options in mounts if "ro" not in options.split(",")} == {"/dev/null", "/output"}
+    assert (worker / "root/output").stat().st_mode & 0o222 == 0
     assert not (worker / "root" / card.layout.run.relative_to("/")).exists()
 
 

@@ -27,9 +27,10 @@ class Profiling:
     def make_folder(self) -> None:
         self.folder.parent.mkdir(0o700, exist_ok=True)
         self.folder.mkdir(0o500, exist_ok=True)
+        if not self.is_held:
+            self.clear()  # A supervisor may have been killed during a profile.
 
     def start(self, seconds: float, operators: bool) -> None:
-        self.clear()
         self.make_folder()
         self.folder.chmod(0o700)
         until = time.monotonic_ns() + int(seconds * 1e9)

@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Iterator
 from xml.sax.saxutils import quoteattr
 
 from vnpu.manager import reports
 from vnpu.manager.core import Manager
-from vnpu.model.errors import NotReady, VnpuError
+from vnpu.model.errors import VnpuError
 from vnpu.model.events import announce
 from vnpu.model.plan import State
 from vnpu.model.records import Slice, Vm, is_vm
@@ -30,8 +31,13 @@ def events(interval: float) -> Iterator[bool]:
         import pyudev
 
         monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
-    except (ImportError, OSError) as error:
-        raise NotReady(f"Cannot listen for device events: {error}. Install pyudev and libudev.") from error
+    except (ImportError, OSError) as error:  # As in a guest.
+        log.warning(
+            "Devices are looked at only every %g s (%s). pyudev and libudev would tell at once.", interval, error
+        )
+        while True:
+            yield True
+            time.sleep(interval)
     for subsystem in ("pci", "mdev"):
         monitor.filter_by(subsystem)
     monitor.start()
