@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import imagined, sysfs_tree
+from tests.support.rig import URI
+from vnpu.manager import Manager
 from vnpu.model.errors import BadInput, DoesNotFit
 from vnpu.model.records import Slice
 from vnpu.model.settings import Settings
@@ -16,7 +18,7 @@ from vnpu.model.spec import Image
 from vnpu.model.units import MIB, WHOLE
 from vnpu.tasks import queue
 from vnpu.tasks.simulation import Simulation
-from vnpu.tasks.task import Need, Request
+from vnpu.tasks.task import Need, Request, Task
 
 GIB = 1024 * MIB
 IMAGE = Image("name", "app")
@@ -97,6 +99,24 @@ def test_several_cards_are_the_closest_together():
     assert sorted(three.cards) == [f"pci_0000_0{n}_00_0" for n in (2, 3, 4)]
     with pytest.raises(DoesNotFit, match="a real card serves only a task with an --image"):
         at_once(host, asking(100))
+
+
+@pytest.mark.parametrize("vendor", ["ascend", "nvidia"])
+def test_a_real_cards_units_are_waited_for_and_kept(rig, vendor):
+    rig.ascend() if vendor == "ascend" else rig.nvidia(mig="Enabled")
+    manager = Manager(rig.layout, URI)
+    tasks = [Task(n, asking(40, image=IMAGE, priority=-n), 0) for n in (1, 2, 3)]
+    decision = queue.decide(manager.observe(False), tasks, 0)
+    made = [queue.held_in(manager.apply(start.spec, only_new=True), start.task) for start in decision.starts]
+    assert made == [start.task.slices for start in decision.starts] and len(made) == 2
+    assert made[0][0].share > 400  # The smallest template that is enough.
+
+    manager.delete([f"slice/{made[0][0].name}"])
+    whole, small = Task(4, asking(100, image=IMAGE, priority=1), 0), Task(5, asking(10, image=IMAGE), 0)
+    queue.check_possible(manager.observe(False), whole)
+    decision = queue.decide(manager.observe(False), [decision.starts[1].task, whole, small], 1)
+    assert "kept for the task 'task-4'" in decision.waiting[1].reason
+    manager.ledger.close()
 
 
 def test_a_users_rule_places_tasks_and_holds_them_back():

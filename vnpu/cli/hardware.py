@@ -78,6 +78,15 @@ def enable(target: Target, card: str, dry_run: bool, as_json: bool) -> None:
     common.print_plan(hardware.enable(target.manager(dry_run), card), as_json, dry_run)
 
 
+def _revive_tasks(target: Target) -> None:
+    from vnpu.tasks.pool import Pool
+
+    try:
+        Pool(target).revive()
+    except VnpuError as error:  # No card or VM depends on it.
+        logging.warning("Cannot bring back the task pool: %s", error)
+
+
 @click.command("restore")
 @click.option(
     "--wait", type=click.FloatRange(0), default=0, metavar="SECONDS", help="For drivers that are still loading."
@@ -109,6 +118,7 @@ def restore(target: Target, wait: float, dry_run: bool, as_json: bool) -> None:
         upkeep.revive()
         kernel.wait_until(attempt, wait, pause=2)
         failed |= {resource.key: "See the warning above." for resource in upkeep.without_daemons()}
+        _revive_tasks(target)
     common.print_plan(Plan(update=tuple(one for one in restored if one.key not in failed)), as_json, dry_run)
     if failed:
         raise NotReady("\n".join(f"Cannot bring back the {describe(key)}: {why}" for key, why in failed.items()))

@@ -15,6 +15,7 @@ COMMANDS = {
         *("image-create", "image-list", "image-show", "image-delete"),
         *("keypair-create", "keypair-list", "keypair-show", "keypair-delete"),
     ),
+    "tasks": ("task-submit", "task-list", "task-info", "task-logs", "task-cancel", "task-wait"),
     "servers": ("server-create", "server-list", "server-show", "server-resize", "server-delete"),
     "fleet": ("fleet-publish", "fleet-list", "fleet-forget", "fleet-order"),
     "forwarding": ("remote-command",),

@@ -16,6 +16,7 @@ _TITLES = {
     "vms": "VMs",
     "tuning": "Changing any VM",
     "containers": "Containers",
+    "tasks": "The task pool",
     "hardware": "Real cards",
     "catalog": "Flavors, images and keypairs",
     "servers": "Servers",

@@ -42,10 +42,18 @@ def _containers(manager: Manager) -> list[str]:
     return [*_recorded("container", manager), *(one.name for vm in manager.records(Vm) for one in vm.spec.containers)]
 
 
+def _tasks(manager: Manager) -> list[str]:
+    from vnpu.tasks.store import Store
+
+    with contextlib.closing(Store(manager.layout.state)) as store:
+        return [task.name for task in store.tasks()]
+
+
 SOURCES: dict[str, Callable[[Manager], Iterable[str]]] = {
     "VM": _vms,
     "CARD": _cards,
     "CONTAINER": _containers,
+    "TASK": _tasks,
     "SERVER": lambda manager: [vm.name for vm in manager.records(Vm) if vm.spec.server],
     **{kind.upper(): partial(_recorded, kind) for kind in ("slice", "flavor", "image", "keypair")},
 }

@@ -80,7 +80,7 @@ def _named_slice(value: Value) -> SliceSpec:
     return read.slice_spec(value, "name")
 
 
-def _volume(value: Value) -> Volume:
+def read_volume(value: Value) -> Volume:
     source, target, *options = [*value.text().split(":"), ""]
     if not source or not target.startswith("/") or options[:-1] not in ([], ["ro"], ["rw"]):
         raise value.error(f"'{value.text()}' is not SOURCE:/TARGET or SOURCE:/TARGET:ro.")
@@ -89,11 +89,11 @@ def _volume(value: Value) -> Volume:
 
 
 def _file(value: Value) -> Volume:
-    volume = _volume(value)
+    volume = read_volume(value)
     return replace(volume, source=read.path(value, volume.source))
 
 
-def _image(value: Value) -> Image:
+def read_image(value: Value) -> Image:
     path = read.path(value)
     if os.path.isdir(path):
         return Image("folder", path)
@@ -129,11 +129,11 @@ def _port(value: Value) -> str:
 def _container(value: Value) -> ContainerSpec:
     keys: Keys = {
         "name": read.name,
-        "image": _image,
+        "image": read_image,
         "slice": read.slice_spec,
         "command": _command,
         "env": _env,
-        "volumes": read.list_of(_volume),
+        "volumes": read.list_of(read_volume),
         "ports": read.list_of(_port),
         "network": read.name,
     }

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from vnpu.drivers import guest
@@ -160,7 +160,7 @@ def locate_container(manager: Manager, name: str, vm_name: str | None) -> Contai
     return guest_of(manager, homes[0])
 
 
-def workload_environment(manager: Manager, names: list[str]) -> dict[str, str]:
+def workload_environment(manager: Manager, names: list[str], base: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The environment in which a program finds these slices, or in a guest whole vNPUs."""
     domains.check_local(manager.uri)
     paths = [_socket_of(manager, name) for name in names]
@@ -168,8 +168,8 @@ def workload_environment(manager: Manager, names: list[str]) -> dict[str, str]:
     runtime = manager.layout.state / "runtime"
     for name, folder in cdi.importable(PACKAGE_FOLDER).items():
         machine.link(runtime / name, folder)
-    python_path = os.pathsep.join(filter(None, (str(runtime), os.environ.get("PYTHONPATH"))))
-    return {**os.environ, "VNPU_SLICE": ",".join(paths), "PYTHONPATH": python_path}
+    python_path = os.pathsep.join(filter(None, (str(runtime), base.get("PYTHONPATH"))))
+    return {**base, "VNPU_SLICE": ",".join(paths), "PYTHONPATH": python_path}
 
 
 def serve_slice(manager: Manager, name: str, path: Path, transport: str, on_ready: Callable[[], None]) -> None:

@@ -6,6 +6,7 @@ import json
 import os
 import resource
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,14 +76,26 @@ def run(args: Args) -> None:
         start(args["name"])
         return
     spec = from_plain(ContainerSpec, args["spec"])
-    image, image_environment = _image_options(spec.image)
+    attachments = [from_plain(Attachment, args["attachment"])] if args["attachment"] else []
+    arguments = _run_arguments(args["name"], digest, spec, attachments)
     if found is not None:
         remove(args)
-    options = [f"--name={args['name']}", f"--label={_LABEL}={digest}", *limit_options(), *_spec_options(spec)]
-    if args["attachment"]:
-        python_path = (image_environment | spec.env).get("PYTHONPATH")
-        options += _slice_options(from_plain(Attachment, args["attachment"]), python_path)
-    _podman("run", "--detach", "--pull=never", *options, *image, *spec.command)
+    _podman("run", "--detach", *arguments)
+
+
+def foreground_command(spec: ContainerSpec, attachments: Sequence[Attachment]) -> list[str]:
+    """It passes on the container's output, signals and exit status. `remove` clears up after it."""
+    arguments = _run_arguments(spec.name, "foreground", spec, attachments)
+    return [tools.require("podman"), *global_options(), "run", "--log-driver=none", *arguments]
+
+
+def _run_arguments(name: str, digest: str, spec: ContainerSpec, attachments: Sequence[Attachment]) -> list[str]:
+    image, image_environment = _image_options(spec.image)
+    python_path = (image_environment | spec.env).get("PYTHONPATH")
+    # Slices have the runtime and their driver's files in common, and podman refuses a mount that is given twice.
+    slices = dict.fromkeys(option for one in attachments for option in _slice_options(one, python_path))
+    options = [f"--name={name}", f"--label={_LABEL}={digest}", *limit_options(), *_spec_options(spec), *slices]
+    return ["--pull=never", *options, *image, *spec.command]
 
 
 def remove(args: Args, _: None = None) -> None:
@@ -111,6 +124,15 @@ def logs_command(name: str, follow: bool, tail: int | None) -> list[str]:
 def save(image: str, target: Path) -> None:
     _image_environment(image)
     _podman("save", "--format=oci-archive", "--uncompressed", f"--output={target}", image, timeout=None)
+
+
+def check_image(image: Image) -> None:
+    """Without loading an archive."""
+    tools.require("podman")
+    if image.kind != "archive":
+        _image_options(image)
+    elif not os.access(image.source, os.R_OK):
+        raise BadInput(f"The image {image.source} is missing or unreadable. Name a root folder or an OCI archive.")
 
 
 def _image_options(image: Image) -> tuple[list[str], dict[str, str]]:

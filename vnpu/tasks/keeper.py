@@ -1,0 +1,145 @@
+"""A running task's own small daemon. It starts the program, keeps its output, and writes down how it ended.
+
+So a task carries on, and its exit status is not lost, while the pool's daemon is dead. In the task's folder:
+
+order     what to run, from the pool. It is removed once read
+session   made before the program starts, so that it never runs twice; then the number of its session
+grace     the seconds from SIGTERM to SIGKILL, from the pool
+outcome   how it ended
+"""
+
+import contextlib
+import ctypes
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from vnpu.host import daemons
+from vnpu.host.loop import Loop
+from vnpu.tasks import output, processes
+
+ORDER, SESSION, GRACE, OUTCOME = "order", "session", "grace", "outcome"
+DEFAULT_GRACE = 10
+_PR_SET_PDEATHSIG = 1
+_PIPE_BYTES = 1 << 20  # The most that a pipe can be made to hold.
+_PAUSE = 0.05
+
+
+class Order(NamedTuple):
+    command: list[str]
+    environment: dict[str, str]
+    directory: str
+
+
+class Outcome(NamedTuple):
+    ended: float
+    exit_code: int | None
+    reason: str | None
+    was_stopped: bool = False
+
+
+def write(path: Path, content: object) -> None:
+    """Whole or not at all, even through a power cut."""
+    new = path.with_suffix(".new")
+    with new.open("w") as file:
+        json.dump(content, file)
+        file.flush()
+        os.fsync(file.fileno())
+    new.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    os.fsync(folder)
+    os.close(folder)
+
+
+class _Keeper:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._loop, self._output = folder, Loop(), output.Writer(folder)
+        self._deadline: float | None = None
+        self._has_exited = False
+        signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer)
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        self._loop.watch(signals, lambda: self._stop(signals))
+
+    def start(self, order: Order) -> None:
+        prctl = ctypes.CDLL(None).prctl
+        self._printed, writer = os.pipe()
+        self._program = subprocess.Popen(
+            order.command,
+            stdin=subprocess.DEVNULL,
+            stdout=writer,
+            stderr=writer,
+            cwd=order.directory,
+            env=order.environment,
+            start_new_session=True,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+        with contextlib.suppress(OSError):
+            write(self._folder / SESSION, self._program.pid)
+        os.set_blocking(self._printed, False)
+        self._loop.watch(self._printed, self._copy)  # The writing end stays open here, so this never reads as closed.
+        self._pidfd = os.pidfd_open(self._program.pid)
+        self._loop.watch(self._pidfd, self._note_exit)
+
+    def step(self) -> None:
+        self._loop.step(None if self._deadline is None else _PAUSE)
+        # It is reaped last of all: until then its number, which is the session's, can go to nobody else.
+        session = self._program.pid
+        if self._deadline is None:
+            is_over = self._has_exited
+        else:  # All have the time to stop, though the shell that leads them goes at once.
+            is_over = time.monotonic() > self._deadline or (self._has_exited and not processes.is_alive(session))
+        if is_over:
+            processes.kill(session, math.inf)
+            self._copy()
+            status = self._program.wait()
+            reason = f"It was killed by signal {-status}." if status < 0 else f"It exited with status {status}."
+            self.leave(128 - status if status < 0 else status, reason if status else None)
+
+    def leave(self, exit_code: int, reason: str | None) -> NoReturn:
+        write(self._folder / OUTCOME, Outcome(time.time(), exit_code, reason, self._deadline is not None))
+        sys.exit()
+
+    def _note_exit(self) -> None:
+        self._loop.forget(self._pidfd)
+        self._has_exited = True
+
+    def _copy(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._output.write(os.read(self._printed, _PIPE_BYTES))
+
+    def _stop(self, signals: int) -> None:
+        os.read(signals, 4096)
+        grace = DEFAULT_GRACE
+        with contextlib.suppress(FileNotFoundError):
+            grace = json.loads((self._folder / GRACE).read_text())
+        if self._deadline is None:
+            processes.send(self._program.pid, signal.SIGTERM)
+        self._deadline = min(self._deadline or math.inf, time.monotonic() + grace)
+
+
+def main(folder_name: str) -> None:
+    folder = Path(folder_name)
+
+    def prepare(_: contextlib.ExitStack) -> Callable[[], object]:
+        if (folder / SESSION).exists():
+            return sys.exit
+        keeper, order = _Keeper(folder), Order(*json.loads((folder / ORDER).read_text()))
+        write(folder / SESSION, None)
+        (folder / ORDER).unlink()
+        try:
+            keeper.start(order)
+        except OSError as error:
+            reason = f"Cannot run it: {error.filename or order.command[0]}: {error.strerror}."
+            exit_code = 127 if isinstance(error, FileNotFoundError) else 126
+            return lambda: keeper.leave(exit_code, reason)
+        return keeper.step
+
+    daemons.run(folder, prepare)
