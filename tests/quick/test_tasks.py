@@ -189,6 +189,24 @@ def test_a_daemon_that_died_while_starting_a_task_leaks_nothing_and_runs_it_once
     assert rig.output(task.id) == "ran\n" * (state != "cancelled")
 
 
+def test_each_start_and_end_is_announced_with_its_slices_and_cards(rig, card, caplog):
+    caplog.set_level(logging.INFO)
+    with contextlib.closing(Store(card.layout.state, create=True)) as store, pytest.raises(daemon._Empty):
+        good, bad = (store.add(Request((Need(),), (program,)), 0) for program in ("/bin/true", "/bin/false"))
+        (card.layout.state / "tasks").mkdir(exist_ok=True)
+        here = daemon._Daemon(rig.target, store)
+        while True:
+            here.step()
+    told = [(one.event, one.subject) for one in caplog.records if getattr(one, "event", "").startswith("task-")]
+    first, second = ({"task": one.name, "slices": [one.slice_name("0")], "cards": ["npu0"]} for one in (good, bad))
+    assert told == [
+        ("task-started", first),
+        ("task-finished", first | {"exit_code": 0}),
+        ("task-started", second),
+        ("task-failed", second | {"exit_code": 1}),
+    ]
+
+
 def test_a_slice_that_cannot_be_given_back_keeps_its_task_running(rig, card):
     task = rig.hold("lender")
     rig.pids("lender")

@@ -9,7 +9,10 @@ from vnpu.tasks.task import Task
 
 def row(task: Task) -> dict[str, Any]:
     request = task.request
-    needs = [to_plain(need) | {"label": label} for label, need in zip(request.labels, request.needs, strict=True)]
+    needs = [
+        {"label": label, "share": need.share, "memory": need.memory, "template": need.template, "card": need.card}
+        for label, need in zip(request.labels, request.needs, strict=True)
+    ]
     return {
         "id": task.id,
         "name": task.name,
