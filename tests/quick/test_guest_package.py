@@ -29,6 +29,9 @@ def test_it_installs_offline_and_runs_on_the_standard_library_alone(host, tmp_pa
         (["tree"], "slice b"),
         (["metrics", "--interval", "0.1"], 'vnpu_slice_busy_seconds_total{slice="b"}'),
         (["slice-info", "b"], "--measure"),
+        (["task-submit", "--name", "job", "--share", "5", "--", "true"], "job"),
+        (["task-wait", "job"], "finished"),
+        (["events", "--since", "1h", "--timeout", "0", "--about", "job"], "started on npu0"),
     ]:
         bare = [sys.executable, "-IS", "-c", launcher, "--state-dir", host.layout.state, *command]
         assert said in subprocess.run(bare, stdout=subprocess.PIPE, text=True, check=True).stdout

@@ -20,7 +20,10 @@ def test_every_level_and_field_of_the_standard(host):
     assert {one["level"] for one in entries} >= {"info", "event", "warning", "error"}
     assert all(one[key] for one in entries for key in ("time", "level", "module", "pid", "process", "message"))
     warning, error = sorted(host.json("logs", "--level", "warning"), key=lambda one: one["level"], reverse=True)
-    assert (warning["process"], warning["pid"]) == ("vnpu-card:npu0", host.json("card-info", "npu0")["supervisor_pid"])
+    assert (warning["process"], warning["pid"]) == (
+        "vnpu-supervisor:npu0",
+        host.json("card-info", "npu0")["supervisor_pid"],
+    )
     assert (error["process"], HOSTILE in error["message"]) == ("vnpu-slice-info", True)
     text = host.run("logs").stdout
     assert len(text.splitlines()) == len(entries) and text.replace("\n", "").isprintable()

@@ -132,6 +132,27 @@ def test_promised_and_delivered_are_seen_from_the_host_and_inside_the_guest(host
     assert outside["vnpu_slice_info", "npu0", f"vm/{VM}", "b", "b@steady"] == 1 and "neighbour" not in said
 
 
+@pytest.mark.long
+@pytest.mark.timeout(600)
+def test_a_guest_runs_a_task_and_measures_a_slice_which_the_host_profiles(host):
+    inside(
+        host,
+        *("vnpu", "task-submit", "--name", "job", "--card", "a", "--share", "50"),
+        "--",
+        "python3",
+        "/job/classify.py",
+    )
+    inside(host, "vnpu", "task-wait", "job")
+    classified(inside(host, "vnpu", "task-logs", "job").stdout)
+    script = (
+        "vnpu slice-create x --card a --share 50 >&2 && vnpu slice-info x --measure --json && vnpu slice-delete x >&2"
+    )
+    assert json.loads(inside(host, "sh", "-c", script).stdout)["measured"]["flops"] > 0
+    eventually(lambda: steady_lines(host), 120)
+    summary = host.json("profile", "b@steady", "--seconds", 10, "-o", host.folder / "trace.json")
+    assert summary["calls"] > 0 and [one["type"] for one in summary["operators"]] == ["Neg"]
+
+
 @pytest.mark.any_transport
 def test_the_host_asks_about_the_vm_and_its_guest(host):
     report = host.json("guest-info", VM)

@@ -105,7 +105,8 @@ def run(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], obj
     if os.fork():
         os._exit(0)  # So that a long-lived starter is not left with a zombie.
     os.umask(0o022)
-    writing.keep_as_daemon(f"vnpu-{folder.parent.name.removesuffix('s')}:{folder.name}")
+    role = prepare.__module__.removesuffix(".daemon").rpartition(".")[2]
+    writing.keep_as_daemon(f"vnpu-{role}:{folder.name}")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
