@@ -19,6 +19,7 @@ COMMANDS = {
     "fleet": ("fleet-publish", "fleet-list", "fleet-forget", "fleet-order"),
     "forwarding": ("remote-command",),
     "bench": ("bench",),
+    "conformance": ("conformance",),
     "node": ("nodeinfo",),
     "containers": ("container-list", "container-logs", "container-start", "container-stop", "container-wait"),
     "guests": ("agent-start", "agent-set-up", "agent-channel", "guest-image", "guest-package", "private-qemu"),

@@ -21,7 +21,7 @@ _TITLES = {
     "servers": "Servers",
     "fleet": "Several hosts",
     "guests": "Preparing guests",
-    **dict.fromkeys(("overview", "node", "bench"), "The host"),
+    **dict.fromkeys(("overview", "node", "bench", "conformance"), "The host"),
     "helps": "Help",
 }
 _STATUSES = {

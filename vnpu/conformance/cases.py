@@ -1,0 +1,94 @@
+"""Which cases clause 9 asks for, and the trials that they need. One trial may serve several tests."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from vnpu.conformance.settings import LANGUAGE_MODEL, Settings
+from vnpu.model.units import WHOLE, format_share, percent
+
+Seat = tuple[str, int]  # A model, and the share that it asks for.
+# The standard's Table 8.
+MIXES: tuple[tuple[Seat, ...], ...] = (
+    (("mobilenet", 250), ("resnet50", 250), ("vgg16", 500)),
+    (("mobilenet", 500), ("mobilenet", 250), ("vgg16", 250)),
+    (("mobilenet", 250), ("resnet50", 250), ("inception-v3", 500)),
+)
+EQUALS = 4  # Loss needs three slices or more, and quarters are a size that most cards have.
+
+
+class Trial(NamedTuple):
+    """Workloads that run together, each on a slice. A baseline has the whole card, without vnpu."""
+
+    phase: str
+    seats: tuple[Seat, ...]
+    is_baseline: bool = False
+
+    @classmethod
+    def baseline(cls, phase: str, model: str) -> "Trial":
+        return cls(phase, ((model, WHOLE),), True)
+
+    @property
+    def baselines(self) -> list["Trial"]:
+        return [Trial.baseline(self.phase, model) for model in self.models]
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(model for model, _ in self.seats))
+
+    @property
+    def layout(self) -> str:
+        shares = [share for _, share in self.seats]
+        if self.is_baseline:
+            return f"{self.models[0]} without vnpu"
+        if len(self.models) > 1:
+            return " + ".join(f"{model} {format_share(share)}" for model, share in self.seats)
+        if len(set(shares)) == 1:
+            return f"{self.models[0]} {len(shares)} x {format_share(shares[0])}"
+        return f"{self.models[0]} {' + '.join(str(percent(share)) for share in shares)}%"
+
+    @property
+    def name(self) -> str:
+        """Unique, so results are kept under it."""
+        return f"{self.phase}: {self.layout}"
+
+
+class Case(NamedTuple):
+    test: str
+    kind: str
+    trial: Trial
+
+
+def cases_of(settings: Settings) -> list[Case]:
+    wanted = [case for phase in settings.phases for case in _cases(settings, phase) if case.test in settings.tests]
+    baselines = dict.fromkeys(baseline for case in wanted for baseline in case.trial.baselines)
+    return [*(Case("baseline", "alone", trial) for trial in baselines), *wanted]
+
+
+def trials_of(cases: Sequence[Case]) -> list[Trial]:
+    """Each baseline just before the first trial that needs it, since a machine's speed drifts."""
+    sliced = [case.trial for case in cases if not case.trial.is_baseline]
+    return list(dict.fromkeys(one for trial in sliced for one in (*trial.baselines, trial)))
+
+
+def models_of(load: str, settings: Settings) -> tuple[str, ...]:
+    return (*settings.models * (load != "language"), *[LANGUAGE_MODEL] * (load != "vision"))
+
+
+def _cases(settings: Settings, phase: str) -> Iterator[Case]:
+    def single(model: str, shares: Sequence[int]) -> Trial:
+        return Trial(phase, tuple((model, share) for share in shares))
+
+    for model in settings.models:
+        for ratio in settings.ratios:
+            yield Case("isolation", "full" if sum(ratio) == WHOLE else "not-full", single(model, ratio))
+        for count in settings.task_counts:
+            yield Case("scaling", "equal", single(model, [WHOLE // count] * count))
+        yield Case("loss", "like", single(model, [WHOLE // EQUALS] * EQUALS))
+        yield Case("fluctuation", "equal", single(model, [WHOLE // EQUALS] * EQUALS))
+    for mix in MIXES:
+        if all(model in settings.models for model, _ in mix):
+            yield Case("isolation", "mixed", Trial(phase, mix))
+            yield Case("loss", "unlike", Trial(phase, mix))
+    for model in dict.fromkeys(model for load in settings.loads for model in models_of(load, settings)):
+        for ratio in settings.ratios:
+            yield Case("scheduling", "throughput", single(model, ratio))

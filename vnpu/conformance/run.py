@@ -1,0 +1,115 @@
+"""A whole run: every trial and scenario that is still to do, then the report."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from vnpu import __version__
+from vnpu.conformance import arrivals, cases, departures, page, progress, results, scheduling, stand
+from vnpu.conformance.arrivals import Order
+from vnpu.conformance.cases import Trial
+from vnpu.conformance.job import Job, digest
+from vnpu.conformance.mounting import Mounting, patterns_of
+from vnpu.conformance.progress import Progress
+from vnpu.conformance.results import DONE, Row
+from vnpu.conformance.settings import INPUTS_FILE, Settings
+from vnpu.manager import Manager
+from vnpu.model.records import Card
+from vnpu.model.units import percent
+
+FORMAT = 1  # Of report.json. Within one, fields are only added.
+Tell = Callable[[str], None]
+
+
+def certify(manager: Manager, settings: Settings, output: Path, restart: bool, tell: Tell) -> Row:
+    """Returns the report, which is also in `output`."""
+    wanted = cases.cases_of(settings)
+    trials = cases.trials_of(wanted)
+    with stand.taken(manager) as folder:
+        job, card = Job(settings, folder), stand.card_for(manager, settings)
+        described, host = _described(settings, card) | job.digests(), _host()
+        done = Progress(output, described | {"vnpu_version": __version__, "host": host["name"]}, restart)
+        if done.trials:
+            tell(f"Going on from the run of {done.started}. To measure everything again, add --restart.")
+        job.prepare(dict.fromkeys(model for trial in trials for model in trial.models), manager.layout.cache, tell)
+        mounting = Mounting(manager, settings, card, job, patterns_of(settings, manager.layout.cache, tell))
+        run = _Run(manager, settings, card, mounting, done, tell)
+        run.measure(trials)
+        rows = [results.row_of(case, done.trials) for case in wanted]
+        scenarios = run.schedule(rows)
+    data = "images" if settings.images else "synthetic" if settings.asks_for(INPUTS_FILE) else "workload"
+    report: Row = {"format": FORMAT, "standard": "GB/T 45401.1-2025", "vnpu_version": __version__}
+    report |= {"started": done.started, "finished": progress.now(), "host": host, "settings": described}
+    report |= {"models": job.models, "data": data, "cases": rows, "scheduling": scenarios}
+    report |= {"departures": departures.departures_of(settings, report), "readings": departures.READINGS}
+    progress.write_whole(output / progress.REPORT_JSON, json.dumps(report, indent=2) + "\n")
+    progress.write_whole(output / progress.REPORT_HTML, page.render(report))
+    return report
+
+
+@dataclasses.dataclass
+class _Run:
+    manager: Manager
+    settings: Settings
+    card: Card
+    mounting: Mounting
+    done: Progress
+    tell: Tell
+
+    def measure(self, trials: list[Trial]) -> None:
+        measured = self.done.trials
+        for number, trial in enumerate(trials, 1):
+            if trial.name in measured:
+                continue
+            if skipped := results.without_baseline(trial, measured):
+                measured[trial.name] = skipped
+                continue
+            self.tell(f"[{number}/{len(trials)}] {trial.name}")
+            measured[trial.name] = own = stand.measure(self.manager, self.card, self.mounting, self.settings, trial)
+            self.done.save()
+            total = sum(task.throughput for task in own.tasks)
+            self.tell(f"  {total:.4g} samples/s" if own.status == DONE else f"  {own.status}: {own.reason}")
+
+    def schedule(self, rows: list[Row]) -> list[Row]:
+        settings, kinds = self.settings, arrivals.kinds_in(rows)
+        scenarios = list(itertools.product(settings.loads, settings.arrivals)) * ("scheduling" in settings.tests)
+        for number, (load, arrival) in enumerate(scenarios, 1):
+            if (name := f"{load} load, {arrival} arrival") not in self.done.scenarios:
+                self.tell(f"[{number}/{len(scenarios)}] scheduling: {name}")
+                row = self._scenario(arrivals.orders_of(load, arrival, kinds, settings))
+                self.done.scenarios[name] = {"load": load, "arrival": arrival} | row
+                self.done.save()
+        return list(self.done.scenarios.values())
+
+    def _scenario(self, orders: list[Order]) -> Row:
+        if not orders:
+            return scheduling.not_run("Task lengths come from throughput on slices, and this load's was not measured.")
+        stand.check_empty(self.manager, self.card)
+        host = self.manager.observe(ask_libvirt=False)
+        return scheduling.row_of(scheduling.simulate(host, orders, self.mounting.request, self.settings.period))
+
+
+def _described(settings: Settings, card: Card) -> Row:
+    """Public JSON fields."""
+    keys = ("profile", "tests", "models", "phases", "task_counts", "seconds", "mode", "workload", "baseline")
+    template = settings.template and {"path": settings.template, "sha256": digest([Path(settings.template)])}
+    return {key: getattr(settings, key) for key in (*keys, "clock", "arrivals", "loads")} | {
+        "period_seconds": settings.period,
+        "ratios": [list(map(percent, ratio)) for ratio in settings.ratios],
+        "template": template,
+        "card": stand.facts_of(card),
+    }
+
+
+def _host() -> Row:
+    system, named = os.uname(), re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return {
+        "name": system.nodename,
+        "kernel": system.release,
+        "cpu": named[1] if named else system.machine,
+        "cpu_count": os.cpu_count(),
+    }
