@@ -44,7 +44,7 @@ def _each(parse: Callable[[str], object]) -> Callable[[click.Context, click.Para
     type=click.Choice(list(choices.PROFILES)),
     default="quick",
     show_default=True,
-    help="Sets --seconds, --ratio and --period.",
+    help="Sets --seconds and --ratio.",
 )
 @click.option("--card", metavar="CARD", help="An empty card.  [default: an emulated one, made for the run]")
 @click.option(
@@ -96,7 +96,7 @@ def _each(parse: Callable[[str], object]) -> Callable[[click.Context, click.Para
     "--period",
     metavar="DURATION",
     callback=parsed_by(choices.parse_period),
-    help="Of each scheduling scenario, as in 7d.",
+    help="Of each scheduling scenario.  [default: 30d]",
 )
 @click.option("--clock", type=click.Choice(choices.CLOCKS), help="On which that passes.  [default: simulated]")
 @click.option(

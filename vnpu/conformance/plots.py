@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from vnpu.conformance.results import DONE, Row
-from vnpu.conformance.settings import ARRIVALS, VISION_MODELS
+from vnpu.conformance.settings import VISION_MODELS
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")  # Apart also for the colour-blind.
 _MARKERS = "os^D"
@@ -102,15 +102,19 @@ def _bars(cases: Sequence[Row]) -> Figure:
 
 
 def _timelines(scenarios: Sequence[Row]) -> Figure:
-    figure = _figure()
-    for axes, own in _panels(figure, scenarios, "load"):
-        for one in own:
-            steps, colour = len(one["timeline"]), _COLOURS[ARRIVALS.index(one["arrival"])]
-            edges = [index / steps for index in range(steps + 1)]
-            axes.stairs(one["timeline"], edges, baseline=None, label=one["arrival"], color=colour)
-        axes.set_xlabel("part of the period")
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-    return _finish(figure, "card utilization")
+    loads, arrivals = (list(dict.fromkeys(one[key] for one in scenarios)) for key in ("load", "arrival"))
+    figure = _figure(1 + 1.2 * len(arrivals))
+    grid = figure.subplots(len(arrivals), len(loads), sharex=True, sharey=True, squeeze=False)
+    for one in scenarios:
+        axes, steps = grid[arrivals.index(one["arrival"]), loads.index(one["load"])], len(one["timeline"])
+        axes.stairs(one["timeline"], [index / steps for index in range(steps + 1)], fill=True, color=_COLOURS[0])
+        axes.set_title(f"{one['load']}, {one['arrival']}", fontsize=10)
+        axes.set(xlim=(0, 1), ylim=(0, 1))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+    figure.supxlabel("part of the period", fontsize=10)
+    figure.supylabel("card utilization", fontsize=10)
+    return figure
 
 
 def _address(figure: Figure) -> str:

@@ -22,10 +22,9 @@ DAY = 86400
 _UNITS = {"d": DAY, "h": 3600, "m": 60, "s": 1}
 _MOST_TASKS = 64
 PROFILES: dict[str, dict[str, Any]] = {
-    "quick": {"seconds": 2.0, "period": 7.0 * DAY, "ratios": ((250, 750), (250, 500))},
+    "quick": {"seconds": 2.0, "ratios": ((250, 750), (250, 500))},
     "full": {
         "seconds": 30.0,
-        "period": 30.0 * DAY,
         "ratios": ((250, 750), (500, 500), (125, 125, 250, 500), (250, 500), (125, 250, 500), (125, 750)),
     },
 }
@@ -35,7 +34,6 @@ PROFILES: dict[str, dict[str, Any]] = {
 class Settings:
     profile: str
     seconds: float  # For which each workload counts.
-    period: float
     ratios: tuple[tuple[int, ...], ...]  # For the isolation tests of a single model.
     tests: tuple[str, ...] = TESTS
     models: tuple[str, ...] = VISION_MODELS
@@ -43,6 +41,7 @@ class Settings:
     task_counts: tuple[int, ...] = TASK_COUNTS
     arrivals: tuple[str, ...] = ARRIVALS
     loads: tuple[str, ...] = LOADS
+    period: float = 30.0 * DAY
     clock: str = "simulated"
     card: str | None = None  # None is an emulated one, made for the run.
     memory: int | None = None  # Of that one.
