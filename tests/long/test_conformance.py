@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from tests.support.machine import processes_naming
+from tests.support.machine import eventually, processes_naming
 from vnpu.conformance.networks import NETWORKS
 from vnpu.conformance.settings import MODES
 
@@ -49,3 +49,13 @@ def test_the_quick_profile(host):
         assert case["status"] == "done" or "has" in case["reason"].partition("needs")[2]
     assert {case["models"][0] for case in report["cases"] if case["throughput"]} == set(NETWORKS)
     assert (host.folder / "out/report.html").read_text().count("<img") == 5
+
+
+@pytest.mark.parametrize("mode", ["host", "container"])
+def test_a_period_in_real_time(host, mode):
+    tests = ("--test", "scheduling", "--load", "mixed", "--arrival", "uniform", "--clock", "real", "--period", 25)
+    report = certified(host, "--mode", mode, *tests, "--model", "mobilenet", "--phase", "inference", "--seconds", 0.5)
+    (row,) = report["scheduling"]
+    assert (row["status"], row["requests"], len(row["timeline"])) == ("done", 5, 25)
+    assert row["finished"] and 0 < row["cluster_utilization"] <= row["occupied_card_utilization"]
+    eventually(lambda: not processes_naming(str(host.folder)))

@@ -189,6 +189,23 @@ def test_a_named_card_is_kept_and_its_baseline_has_only_its_cores(host, here):
     assert "npu0" in here("card-list")
 
 
+def test_the_real_clock_runs_tasks_in_the_pool_and_withdraws_them(host, here):
+    """Each task would run for ever, so the period cannot end with the card free, however slow the machine is."""
+    load = Scripted(host.folder)
+    load.first('[ "$VNPU_TASK" ] && exec tail -f "$0"')
+    scenario = ("--test", "scheduling", "--load", "vision", "--arrival", "offline", "--ratio", 50)
+    command = [*load.command, *ONE, *scenario, "--clock", "real"]
+    with subprocess.Popen([*host.command, *map(str, command), "--period", "1m"], stderr=subprocess.DEVNULL) as run:
+        eventually(lambda: len(processes_naming(f"-f\0{load.path}")) == 2)
+        run.kill()
+    here(*command, "--period", 1, "--restart")
+    (row,) = load.report()["scheduling"]
+    assert (row["status"], row["finished"], row["cluster_utilization"]) == ("done", 0, 0) and row["placed"] <= 2
+    assert {task["state"] for task in json.loads(here("task-list", "--all", "--json"))} == {"cancelled"}
+    eventually(lambda: not processes_naming(str(host.folder)))
+    assert_left_nothing(host)
+
+
 @pytest.fixture
 def ascend(rig, no_plots):
     """A card of fixed sizes."""

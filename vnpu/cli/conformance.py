@@ -16,7 +16,6 @@ from vnpu.conformance.settings import Settings
 from vnpu.manager.target import Target
 from vnpu.model.errors import VnpuError
 from vnpu.model.units import parse_size
-from vnpu.runtimes import domains
 
 _COMMAND: dict[str, Any] = {"metavar": "CMD", "callback": parsed_by(choices.parse_command)}
 
@@ -129,13 +128,12 @@ def run(target: Target, /, output: Path, restart: bool, dry_run: bool, as_json: 
         return
     from vnpu.conformance.run import certify
 
-    domains.check_local(target.uri)
     started = time.monotonic()
 
     def tell(message: str) -> None:
         click.echo("{:3}:{:02}  ".format(*divmod(int(time.monotonic() - started), 60)) + message, err=True)
 
-    _conclude(certify(target.manager(), settings, output, restart, tell), output, as_json)
+    _conclude(certify(target, settings, output, restart, tell), output, as_json)
 
 
 def _conclude(report: common.Row, output: Path, as_json: bool) -> None:

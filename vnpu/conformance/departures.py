@@ -106,6 +106,8 @@ def _of_scheduling(settings: Settings) -> Departures:
             f"The scheduling test's {period} passed on a simulated clock, through vnpu's real planner and queue. "
             "Task lengths and utilization follow from measured throughput, and starting a task takes no time.",
         )
+    else:
+        yield "timed-tasks", "A task works for the time that its data would take at the measured throughput."
     if settings.period < 28 * choices.DAY:
         least = "7 days or more, and a month" if settings.period < _LEAST_PERIOD else "a month"
         yield "short-period", f"The period is {period}. The standard suggests {least} for cluster utilization."

@@ -131,7 +131,7 @@ class Mounting:
             return replace(request, image=pattern.image, env=pattern.env, volumes=volumes, network=pattern.network)
         if self._settings.clock == "simulated":
             return replace(request, image=Image("name", "never-run"))
-        return replace(request, directory=os.getcwd(), env=dict(os.environ))
+        return replace(request, directory=os.getcwd())
 
     def preamble(self, share: int) -> list[str]:
         """What a workload is told of its slice, in words that work in every mode."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vnpu import __version__
-from vnpu.conformance import arrivals, cases, departures, page, progress, results, scheduling, stand
+from vnpu.conformance import arrivals, cases, departures, page, progress, real_time, results, scheduling, stand
 from vnpu.conformance.arrivals import Order
 from vnpu.conformance.cases import Trial
 from vnpu.conformance.job import Job, digest
@@ -18,18 +18,21 @@ from vnpu.conformance.progress import Progress
 from vnpu.conformance.results import DONE, Row
 from vnpu.conformance.settings import INPUTS_FILE, Settings
 from vnpu.manager import Manager
+from vnpu.manager.target import Target
 from vnpu.model.records import Card
 from vnpu.model.units import percent
+from vnpu.tasks.pool import Pool
 
 FORMAT = 1  # Of report.json. Within one, fields are only added.
 Tell = Callable[[str], None]
 
 
-def certify(manager: Manager, settings: Settings, output: Path, restart: bool, tell: Tell) -> Row:
+def certify(target: Target, settings: Settings, output: Path, restart: bool, tell: Tell) -> Row:
     """Returns the report, which is also in `output`."""
+    pool, manager = Pool(target), target.manager()
     wanted = cases.cases_of(settings)
     trials = cases.trials_of(wanted)
-    with stand.taken(manager) as folder:
+    with stand.taken(manager, pool) as folder:
         job, card = Job(settings, folder), stand.card_for(manager, settings)
         described, host = _described(settings, card) | job.digests(), _host()
         done = Progress(output, described | {"vnpu_version": __version__, "host": host["name"]}, restart)
@@ -37,7 +40,7 @@ def certify(manager: Manager, settings: Settings, output: Path, restart: bool, t
             tell(f"Going on from the run of {done.started}. To measure everything again, add --restart.")
         job.prepare(dict.fromkeys(model for trial in trials for model in trial.models), manager.layout.cache, tell)
         mounting = Mounting(manager, settings, card, job, patterns_of(settings, manager.layout.cache, tell))
-        run = _Run(manager, settings, card, mounting, done, tell)
+        run = _Run(manager, pool, settings, card, mounting, done, tell)
         run.measure(trials)
         rows = [results.row_of(case, done.trials) for case in wanted]
         scenarios = run.schedule(rows)
@@ -54,6 +57,7 @@ def certify(manager: Manager, settings: Settings, output: Path, restart: bool, t
 @dataclasses.dataclass
 class _Run:
     manager: Manager
+    pool: Pool
     settings: Settings
     card: Card
     mounting: Mounting
@@ -89,8 +93,11 @@ class _Run:
         if not orders:
             return scheduling.not_run("Task lengths come from throughput on slices, and this load's was not measured.")
         stand.check_empty(self.manager, self.card)
-        host = self.manager.observe(ask_libvirt=False)
-        return scheduling.row_of(scheduling.simulate(host, orders, self.mounting.request, self.settings.period))
+        plan = orders, self.mounting.request, self.settings.period
+        period = scheduling.simulate(self.manager.observe(ask_libvirt=False), *plan)
+        if self.settings.clock == "real" and period.tasks:  # Else it would wait for days to say that none fits.
+            period = real_time.live_through(self.pool, real_time.Meter(self.manager, self.card), *plan)
+        return scheduling.row_of(period)
 
 
 def _described(settings: Settings, card: Card) -> Row:

@@ -44,10 +44,15 @@ def simulate(host: Host, orders: Sequence[Order], request_of: Callable[[Order], 
         except DoesNotFit as error:
             refusals.append(str(error))
     simulation.run_until(seconds)
-    readings = np.zeros(min(math.ceil(seconds), _MOST_SAMPLES))
+    readings = np.zeros(sample_count(seconds))
     for task, kind in zip(simulation.tasks, accepted, strict=True):
         readings[_samples_of(task, seconds, len(readings))] += kind.throughput / kind.baseline
     return Period(seconds, simulation.tasks, refusals, [(one > 0, min(one, 1.0)) for one in readings.tolist()])
+
+
+def sample_count(seconds: float) -> int:
+    """One a second, or fewer in a long period."""
+    return min(math.ceil(seconds), _MOST_SAMPLES)
 
 
 def not_run(reason: str) -> Row:

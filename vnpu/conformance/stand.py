@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vnpu.conformance import protocol
+from vnpu.conformance import protocol, real_time
 from vnpu.conformance.cases import Trial
 from vnpu.conformance.mounting import ORIGIN, Mounting
 from vnpu.conformance.results import DONE, FAILED, NOT_RUN, Measurement, TaskCount
@@ -19,18 +19,20 @@ from vnpu.model.errors import BadInput, DoesNotFit, NotReady, VnpuError
 from vnpu.model.records import Card, Slice
 from vnpu.model.spec import CardSpec, Spec
 from vnpu.model.units import MIB
+from vnpu.tasks.pool import Pool
 
 _OWN_CARD = "conformance"
 _IN_A_TRIAL = ("slice", "vm", "container")
 
 
 @contextlib.contextmanager
-def taken(manager: Manager) -> Iterator[Path]:
+def taken(manager: Manager, pool: Pool) -> Iterator[Path]:
     """Gives a folder to work in. One run at a time, so that each can clear up after one that was killed."""
     folder = manager.layout.state / "conformance"
 
     def clear() -> None:
         with signals.deferred():
+            real_time.withdraw(pool)
             _remove(manager, *_IN_A_TRIAL, "card")
             shutil.rmtree(folder, ignore_errors=True)
 
