@@ -15,6 +15,13 @@ COUNT = 8
 
 
 def main() -> None:
+    for with_slices in (False, True):  # A card takes a core from the guests, which matters on a small host.
+        together, in_turn = _measure(with_slices)
+        what = f"server-create --count {COUNT}, {'with' if with_slices else 'without'} slices"
+        print(f"{what}: {together / in_turn:.2f} of one by one ({together:.0f} s, {in_turn:.0f} s)")
+
+
+def _measure(with_slices: bool) -> tuple[float, float]:
     images, name = ensure(find_layout().cache, print), f"vnpu-bench-{os.getpid()}"
     names = [f"{name}-{number}" for number in range(1, COUNT + 1)]
     with tempfile.TemporaryDirectory() as folder:
@@ -24,18 +31,18 @@ def main() -> None:
             process(Path(sys.executable).with_name("vnpu"), "--state-dir", folder, *map(str, arguments))()
             return time.perf_counter() - started
 
-        seconds("card-create", "npu0", "--cpus", max(os.sched_getaffinity(0)), "--memory", "1GiB")
+        if with_slices:
+            seconds("card-create", "npu0", "--cpus", max(os.sched_getaffinity(0)), "--memory", "1GiB")
         try:
             boot = "--kernel", images.kernel, "--initrd", images.initrd, "--cmdline", images.cmdline
             seconds("image-create", "guest", "--file", images.image, *boot)
-            seconds("flavor-create", "eighth", "--ram", 512, "--property", "vnpu:template=eighth")
-            create = "server-create", "--here", "--image", "guest", "--flavor", "eighth", "--wait"
+            seconds("flavor-create", "small", "--ram", 512, *["--property", "vnpu:template=eighth"] * with_slices)
+            create = "server-create", "--here", "--image", "guest", "--flavor", "small", "--wait"
             in_turn = sum(seconds(*create, one) for one in names)
             seconds("server-delete", "--here", *names)
-            together = seconds(*create, name, "--count", COUNT)
+            return seconds(*create, name, "--count", COUNT), in_turn
         finally:
             _remove_everything(Path(folder))
-    print(f"server-create --count {COUNT}: {together / in_turn:.2f} of one by one ({together:.0f} s, {in_turn:.0f} s)")
 
 
 def _remove_everything(folder: Path) -> None:
