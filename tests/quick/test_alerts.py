@@ -121,6 +121,7 @@ def test_a_users_check_and_changes_to_built_in_rules(tmp_path):
         ({"alerts": [{"name": "x", "figure": "offset"}]}, "needs a `figure` with `above`"),
         ({"alerts": [{"name": "unavailable", "above": 1}]}, "needs a `figure` with `above`"),
         ({"alerts": [{"name": "x", "figure": "offset", "above": "nan"}]}, "is not a number"),
+        ({"alerts": [{"name": "x", "figure": "run_seconds", "above": "5m"}]}, "with no unit"),
         ({"alerts": [{"name": "too-hot"}, {"name": "too-hot"}]}, "is repeated"),
         ({"alerts": [{"name": "x", "check": "missing.py:f"}]}, "Cannot load"),
         ({"receivers": [{"owner": "vm/a"}]}, "`command` or a `webhook`"),

@@ -41,6 +41,14 @@ def test_every_command_has_an_example_that_parses(command, monkeypatch):
     assert examples[0] in printed("help", command.name)
 
 
+def test_no_option_takes_nan_for_a_number():
+    kinds = [one.type for command in VISIBLE for one in command.params if "float" in one.type.name]
+    assert kinds
+    for kind in kinds:
+        with pytest.raises(click.BadParameter, match="is not a number"):
+            kind.convert("nan", None, None)
+
+
 def test_the_help_lists_the_commands_and_refuses_an_unknown_one():
     assert all(parsed_command(example) for example in manual.entry(cli).examples)
     listed = printed("help")

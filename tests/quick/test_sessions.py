@@ -85,6 +85,12 @@ def test_calls_never_see_half_of_a_swap(card):
     assert calls.result() <= {(-1, -4, -9), (1, 2, 3)}
 
 
+def test_the_readmes_example_runs_on_its_slice(card):
+    printed = card.run("exec", "a", "--", sys.executable, CHECKOUT / "examples/infer.py").stdout
+    assert printed == "[[7.0, 10.0], [15.0, 22.0]]\n"
+    assert card.json("slice-info", "a")["usage"]["busy_seconds"] > 0
+
+
 def test_a_network_is_trained_on_a_slice(card):
     printed = card.run("exec", "a", "--", sys.executable, CHECKOUT / "examples/train.py").stdout
     losses = [float(line.split()[-1]) for line in printed.splitlines()]

@@ -14,7 +14,7 @@ from vnpu.runtimes import domains
 @click.argument("measures", nargs=-1)
 @click.option("--cpu", type=click.IntRange(0), help="For the card.  [default: the last that nothing claims]")
 @click.option("--model", type=click.Choice(["resnet50", "shufflenet"]), default="resnet50", help="For sharing.")
-@click.option("--effort", type=click.FloatRange(0, 100), default=1.0, help="Multiplies the number of rounds.")
+@click.option("--effort", type=common.Number(0, 100), default=1.0, help="Multiplies the number of rounds.")
 @common.as_json
 @click.pass_obj
 def run(target: Target, measures: tuple[str, ...], cpu: int | None, model: str, effort: float, as_json: bool) -> None:

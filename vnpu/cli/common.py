@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,6 +28,16 @@ _SIZES = ("memory", "free_memory", "max_memory", "memory_used", "disk")
 _SHARES = ("share", "free_share", "share_of_card", "ceiling")
 
 
+class Number(click.FloatRange):
+    """NaN compares with nothing, so click's own range lets it in."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number: float = super().convert(value, param, ctx)
+        if math.isnan(number):
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return number
+
+
 def parsed_by(
     parse: Callable[[object], object],
 ) -> Callable[[click.Context, click.Parameter, object], object]:
@@ -48,7 +59,7 @@ def policy_option(help_text: str, **more: Any) -> Callable[[F], F]:
 
 
 def guest_timeout(command: F) -> F:
-    seconds = click.FloatRange(0, 86400, min_open=True)
+    seconds = Number(0, 86400, min_open=True)
     help_text = "Give up on a guest that has not answered by then."
     return click.option(
         "--timeout", type=seconds, default=PATIENCE, show_default=True, metavar="SECONDS", help=help_text

@@ -44,7 +44,7 @@ def _row(placement: Placement, root: str, uri: str) -> common.Row:
 @click.command("fleet-publish")
 @click.option(
     "--grace",
-    type=click.FloatRange(0),
+    type=common.Number(0),
     default=publish.GRACE,
     show_default=True,
     metavar="SECONDS",

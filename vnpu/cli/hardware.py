@@ -90,9 +90,7 @@ def _revive_tasks(target: Target) -> None:
 
 
 @click.command("restore")
-@click.option(
-    "--wait", type=click.FloatRange(0), default=0, metavar="SECONDS", help="For drivers that are still loading."
-)
+@click.option("--wait", type=common.Number(0), default=0, metavar="SECONDS", help="For drivers that are still loading.")
 @common.dry_run
 @common.as_json
 @click.pass_obj
@@ -127,7 +125,9 @@ def restore(target: Target, wait: float, dry_run: bool, as_json: bool) -> None:
 
 
 @click.command("watch")
-@click.option("--interval", type=click.FloatRange(0.1), default=30, show_default=True, help="Seconds between checks.")
+@click.option(
+    "--interval", type=common.Number(0.1, 86400), default=30, show_default=True, help="Seconds between checks."
+)
 @common.as_json
 @click.pass_obj
 def watch(target: Target, interval: float, as_json: bool) -> None:

@@ -79,7 +79,7 @@ def logs(
 @click.command("events")
 @_SINCE
 @_ABOUT
-@click.option("--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Stop after this long.")
+@click.option("--timeout", type=common.Number(0), metavar="SECONDS", help="Stop after this long.")
 @common.as_json
 @click.pass_obj
 def events(target: Target, since: str | None, about: str | None, timeout: float | None, as_json: bool) -> None:

@@ -21,7 +21,7 @@ from vnpu.monitor import alerts, figures
 from vnpu.monitor.sampler import Sample, Sampler
 
 log = logging.getLogger(__name__)
-_SECONDS = click.FloatRange(0.1, 3600)
+_SECONDS = common.Number(0.1, 3600)
 _INTERVAL = click.option("--interval", type=_SECONDS, default=1.0, show_default=True, help="Seconds between samples.")
 _HOT_OPERATORS = 10
 
@@ -78,7 +78,7 @@ def _address(text: object) -> tuple[str, int]:
 @_INTERVAL
 @click.option(
     "--window",
-    type=click.FloatRange(0, 3600),
+    type=common.Number(0, 3600),
     default=15.0,
     show_default=True,
     help="Seconds that served rates span, up to 120 samples.",
@@ -169,7 +169,7 @@ def test_alert(target: Target) -> None:
 
 @click.command("profile")
 @click.argument("name", metavar="SLICE")
-@click.option("--seconds", type=click.FloatRange(0.1, 600), default=5.0, show_default=True, help="How long to record.")
+@click.option("--seconds", type=common.Number(0.1, 600), default=5.0, show_default=True, help="How long to record.")
 @click.option(
     "-o",
     "--output",
@@ -215,9 +215,9 @@ def profile(target: Target, name: str, seconds: float, output: Path | None, oper
 
 def _print_summary(row: Row, operators_wanted: bool) -> None:
     size, duration = top_screen.size, top_screen.duration
-    click.echo(
-        f"{row['calls']} calls, {row['failed_calls']} failed, and {row['turns']} turns in {duration(row['seconds'])}"
-    )
+    click.echo(f"Recorded:          {duration(row['seconds'])}")
+    click.echo(f"Calls:             {row['calls']}, and {row['failed_calls']} failed")
+    click.echo(f"Turns:             {row['turns']}")
     for phase in ("queueing", "input", "compute", "output", "waiting_for_turn"):
         rate = row.get(f"{phase}_bytes_per_second")
         moved = f"   {size(row[f'{phase}_bytes'])} at {size(rate)}/s" if rate else ""

@@ -210,7 +210,7 @@ def cancel(target: Target, names: tuple[str, ...], grace: int, dry_run: bool, as
 
 @click.command("task-wait")
 @click.argument("names", metavar="[TASK]...", nargs=-1)
-@click.option("--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Then give up, with status 5.")
+@click.option("--timeout", type=common.Number(0), metavar="SECONDS", help="Then give up, with status 5.")
 @common.as_json
 @click.pass_obj
 def wait(target: Target, names: tuple[str, ...], timeout: float | None, as_json: bool) -> None:

@@ -196,7 +196,7 @@ def dumpxml(target: Target, name: str, inactive: bool) -> None:
 @click.command("guest-exec")
 @_vm
 @click.argument("command", nargs=-1, required=True)
-@click.option("--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Stop waiting after this long.")
+@click.option("--timeout", type=common.Number(0), metavar="SECONDS", help="Stop waiting after this long.")
 @click.pass_obj
 def guest_exec(target: Target, name: str, command: tuple[str, ...], timeout: float | None) -> None:
     """Run a program as root in a guest, then pass on its output and exit status.

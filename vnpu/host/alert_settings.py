@@ -11,6 +11,7 @@ from vnpu.model import user_code
 from vnpu.model.alerts import BUILT_IN, FIGURES, AlertRule, Receiver
 
 _MATCH: Keys = {"kind": read.one_of("card", "slice"), "card": Value.text, "slice": Value.text, "owner": Value.text}
+_IN_BYTES = ("memory_used", "bytes_in_per_second", "bytes_out_per_second")
 
 
 def rules(value: Value) -> tuple[AlertRule, ...]:
@@ -32,13 +33,15 @@ def receiver(value: Value) -> Receiver:
 
 
 def _rule(value: Value) -> AlertRule:
-    keys: Keys = {"name": read.name, "figure": read.one_of(*FIGURES), "above": _threshold, "below": _threshold}
+    keys: Keys = {"name": read.name, "figure": read.one_of(*FIGURES), "above": _unread, "below": _unread}
     keys |= {"check": _check, "for": read.number(0, 86400), "enabled": read.boolean}
     fields = value.fields(keys | _MATCH, "name")
     has_condition = "figure" in fields or "check" in fields
     base = BUILT_IN[fields["name"]] if fields["name"] in BUILT_IN and not has_condition else AlertRule(fields["name"])
     match = {**base.match, **{key: fields.pop(key) for key in _MATCH if key in fields}}
     lasting = fields.pop("for", base.lasting)
+    figure = fields.get("figure", base.figure)
+    fields |= {key: _threshold(fields[key], figure) for key in ("above", "below") if key in fields}
     rule = dataclasses.replace(base, **fields, match=match, lasting=lasting)
     has_threshold = rule.above is not None or rule.below is not None
     if (rule.figure is not None, has_threshold) != (rule.check is None,) * 2:
@@ -46,16 +49,22 @@ def _rule(value: Value) -> AlertRule:
     return rule
 
 
-def _threshold(value: Value) -> float:
-    text = value.text().strip().removesuffix("%")
-    if re.search(r"[kmgt](i?b)?$", text, re.IGNORECASE):
+def _unread(value: Value) -> Value:
+    return value
+
+
+def _threshold(value: Value, figure: str | None) -> float:
+    """Only bytes take a size's unit: on a time, `5m` must not pass for 5 MiB."""
+    text, is_bytes = value.text().strip().removesuffix("%"), figure in _IN_BYTES
+    if is_bytes and re.search(r"[kmgt](i?b)?$", text, re.IGNORECASE):
         return read.size(value)
     try:
         if math.isfinite(number := float(text)):
             return number
     except ValueError:
         pass
-    raise value.error(f"'{value.text()}' is not a number. Write it like 0.25, 80 or 2GiB.")
+    like = "1000 or 2GiB" if is_bytes else "0.25 or 80, with no unit"
+    raise value.error(f"'{value.text()}' is not a number. Write it like {like}.")
 
 
 def _check(value: Value) -> object:
