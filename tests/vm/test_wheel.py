@@ -46,5 +46,6 @@ def test_cards_slices_and_exec_need_neither_root_nor_libvirt(vnpu, user, tmp_pat
     run("card-delete", "npu0")
 
 
+@pytest.mark.long
 def test_the_demo(vnpu, user):
     installed.assert_demo_passes(vnpu, **user)
