@@ -174,7 +174,7 @@ def test_a_run_goes_on_after_kill_and_after_ctrl_c(host, here):
     assert_left_nothing(host)
     load.first("")
     here(*command)
-    assert [call.split()[-1] for call in load.calls()] == ["100", "100", *["50"] * 6]
+    assert [call.split()[-1] for call in load.calls()] == ["100", "100", "100", *["50"] * 6, "100"]
     assert [one["throughput"] for one in load.report()["cases"]] == [100, 64, 32 + 40]
     assert_left_nothing(host)
 
@@ -221,7 +221,7 @@ def test_a_real_card_is_judged_by_what_it_granted(rig, ascend):
     assert [(task["asked_share"], task["share"]) for task in rounded_up["tasks"]] == [(10, 12.5), (40, 50)]
     assert rounded_up["deviation"] == pytest.approx(0.2 * 62.5)
     too_many = case(report, "scaling", "mobilenet 16 x 6.2%")
-    assert too_many["status"] == "not-run" and "needs" in too_many["reason"] and "free" in too_many["reason"]
+    assert too_many["status"] == "not-run" and "needs" in too_many["reason"] and too_many["reason"].endswith("free.")
     assert {"fixed-sizes", "not-run"} <= departures(report) and "emulated-card" not in departures(report)
     assert rig.json("slice-list") == [] and rig.json("card-info", CARD)["free_share"] == 100
 
@@ -237,7 +237,8 @@ def test_no_workload_starts_before_all_are_ready(ascend):
     slow = '[ $VNPU_SHARE = 50 ] && sleep 0.3; echo ready >> "$0.log"'
     ascend.first(f"""{slow}; echo '{{"ready": true}}'; read line; echo go >> "$0.log" """)
     report = ascend.run("--test", "isolation", "--ratio", "25,50", "--seconds", 0.01)
-    assert [call for call in ascend.calls() if " " not in call] == ["ready", "go", "ready", "ready", "go", "go"]
+    alone, pair = ["ready", "go"], ["ready", "ready", "go", "go"]
+    assert [call for call in ascend.calls() if " " not in call] == [*alone, *pair, *alone, *alone]
     assert "not-started-together" not in departures(report)
 
 
@@ -254,7 +255,28 @@ def test_a_failed_case_is_reported_and_tried_again(ascend):
         assert reason in case(ascend.report(), "isolation", "mobilenet 1 x 25%")["reason"]
     ascend.first("")
     assert {one["status"] for one in ascend.run(*options)["cases"]} == {"done"}
-    assert [call.split()[-1] for call in ascend.calls() if not call.endswith("25")] == ["100", "50"]
+    assert [call.split()[-1] for call in ascend.calls() if not call.endswith("25")] == ["100", "100", "50", "100"]
+
+
+@pytest.mark.parametrize(("slow", "rounds"), [(1, [50, 100, 100]), (3, [100, 50, 100]), (5, [100, 100, 50])])
+def test_one_slow_round_does_not_set_the_baseline_and_is_told(ascend, slow, rounds):
+    ascend.first(f"""[ $(wc -l < "$0.log") = {slow} ] && echo '{{"samples": 50, "seconds": 1}}' && exit""")
+    report = ascend.run("--test", "isolation", "--ratio", 25, "--ratio", 50)
+    baseline, quarter, _ = report["cases"]
+    assert (baseline["rounds"], baseline["throughput"], quarter["loss"]) == (rounds, 100, pytest.approx(0.2))
+    assert "unsteady-machine" in departures(report)
+
+
+@pytest.mark.parametrize("failing", [1, 2, 3])
+def test_what_waited_for_a_failed_baseline_is_measured_once_that_works(ascend, failing):
+    options = ("--model", "vgg16", "--test", "isolation", "--ratio", 50)
+    ascend.first(f"""[ $(grep -c "^mobilenet.* 100$" "$0.log") = {failing} ] && [ $1 = mobilenet ] && exit 3""")
+    with pytest.raises(VnpuError, match="A case failed"):
+        ascend.run(*options)
+    statuses = [one["status"] for one in ascend.report()["cases"] if one["models"] == ["mobilenet"]]
+    assert statuses == ["failed", "not-run"]
+    ascend.first("")
+    assert {one["status"] for one in ascend.run(*options)["cases"]} == {"done"}
 
 
 def test_a_mistyped_workload_leaves_no_results_to_refuse_and_restart_discards_others(ascend):

@@ -14,6 +14,7 @@ MIXES: tuple[tuple[Seat, ...], ...] = (
     (("mobilenet", 250), ("resnet50", 250), ("inception-v3", 500)),
 )
 EQUALS = 4  # Loss needs three slices or more, and quarters are a size that most cards have.
+ROUNDS = 3  # Of a baseline. Every figure of its model rests on it, so one slow moment must not set it.
 
 
 class Trial(NamedTuple):
@@ -22,6 +23,7 @@ class Trial(NamedTuple):
     phase: str
     seats: tuple[Seat, ...]
     is_baseline: bool = False
+    round: int = 1
 
     @classmethod
     def baseline(cls, phase: str, model: str) -> "Trial":
@@ -30,6 +32,10 @@ class Trial(NamedTuple):
     @property
     def baselines(self) -> list["Trial"]:
         return [Trial.baseline(self.phase, model) for model in self.models]
+
+    @property
+    def rounds(self) -> list["Trial"]:
+        return [self._replace(round=number + 1) for number in range(ROUNDS if self.is_baseline else 1)]
 
     @property
     def models(self) -> list[str]:
@@ -49,7 +55,7 @@ class Trial(NamedTuple):
     @property
     def name(self) -> str:
         """Unique, so results are kept under it."""
-        return f"{self.phase}: {self.layout}"
+        return f"{self.phase}: {self.layout}" + f", round {self.round}" * self.is_baseline
 
 
 class Case(NamedTuple):
@@ -65,9 +71,16 @@ def cases_of(settings: Settings) -> list[Case]:
 
 
 def trials_of(cases: Sequence[Case]) -> list[Trial]:
-    """Each baseline just before the first trial that needs it, since a machine's speed drifts."""
-    sliced = [case.trial for case in cases if not case.trial.is_baseline]
-    return list(dict.fromkeys(one for trial in sliced for one in (*trial.baselines, trial)))
+    """A baseline's rounds come before, amid and after the trials that need it, since a machine's speed drifts."""
+    sliced = list(dict.fromkeys(case.trial for case in cases if not case.trial.is_baseline))
+    ordered = list(sliced)
+    for baseline in dict.fromkeys(baseline for trial in sliced for baseline in trial.baselines):
+        users = [trial for trial in sliced if baseline in trial.baselines]
+        before, amid, after = baseline.rounds
+        ordered.insert(ordered.index(users[0]), before)
+        ordered.insert(ordered.index(users[-1]) + 1, after)
+        ordered.insert(ordered.index(users[(len(users) - 1) // 2]) + 1, amid)
+    return ordered
 
 
 def models_of(load: str, settings: Settings) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from vnpu.model.units import percent
 Departures = Iterator[tuple[str, str]]
 _LEAST_PERIOD = 7 * choices.DAY
 _STEADY_SECONDS = 10
+_STEADY_SPREAD = 0.1
 READINGS = [
     {"measure": measure, "formula": formula, "reading": reading}
     for measure, formula, reading in (
@@ -87,7 +88,13 @@ def _of_the_method(settings: Settings, report: Row) -> Departures:
     if settings.seconds < _STEADY_SECONDS:
         yield (
             "short-measurements",
-            f"Each case was measured once, for {settings.seconds:g} s, so its figures are rough.",
+            f"Each case on slices was measured once, for {settings.seconds:g} s, so its figures are rough.",
+        )
+    spread = max((max(own) / min(own) - 1 for case in report["cases"] if (own := case["rounds"])), default=0)
+    if spread > _STEADY_SPREAD:
+        yield (
+            "unsteady-machine",
+            f"Rounds of one baseline differed by up to {spread:.0%}. Deviation and loss hold that much noise.",
         )
     if any(case["started_together"] is False for case in report["cases"]):
         yield (

@@ -32,30 +32,47 @@ class Measurement:
     tasks: tuple[TaskCount, ...] = ()
     together: bool = True
 
+    @property
+    def throughput(self) -> float:
+        return sum(task.throughput for task in self.tasks)
+
 
 def without_baseline(trial: Trial, measured: Mapping[str, Measurement]) -> Measurement | None:
     """What stands for a trial that there would be nothing to compare with."""
-    for baseline in () if trial.is_baseline else trial.baselines:
-        if (own := measured[baseline.name]).status != DONE:
-            return Measurement(NOT_RUN, f"There is no baseline of {baseline.models[0]}. {own.reason}")
+    for baseline in trial.baselines:
+        for own in _rounds_of(baseline, measured):
+            if own.status != DONE:
+                lacking = Measurement(NOT_RUN, f"There is no baseline of {baseline.models[0]}. {own.reason}")
+                return own if trial.is_baseline else lacking
     return None
+
+
+def _rounds_of(trial: Trial, measured: Mapping[str, Measurement]) -> list[Measurement]:
+    return [measured[one.name] for one in trial.rounds if one.name in measured]
+
+
+def _median_of(trial: Trial, measured: Mapping[str, Measurement]) -> Measurement:
+    rounds = sorted(_rounds_of(trial, measured), key=lambda one: one.throughput)
+    return rounds[len(rounds) // 2]
 
 
 def row_of(case: Case, measured: Mapping[str, Measurement]) -> Row:
     """Every figure that the trial determines, whichever test it is for."""
-    trial, own = case.trial, measured[case.trial.name]
+    trial = case.trial
+    own = without_baseline(trial, measured) or _median_of(trial, measured)
     row: Row = {"test": case.test, "kind": case.kind, "phase": trial.phase, "name": trial.layout}
     row |= {"models": trial.models, "task_count": len(trial.seats), "status": own.status, "reason": own.reason}
-    row |= dict.fromkeys(_FIGURES) | {"tasks": []}
+    row |= dict.fromkeys(_FIGURES) | {"rounds": [], "tasks": []}
     if own.status != DONE:
         return row
     tasks = [
-        _task(model, asked, count, measured[Trial.baseline(trial.phase, model).name].tasks[0].throughput)
+        _task(model, asked, count, _median_of(Trial.baseline(trial.phase, model), measured).throughput)
         for (model, asked), count in zip(trial.seats, own.tasks, strict=True)
     ]
     are_equal = len(tasks) > 1 and len({(task["model"], task["share"]) for task in tasks}) == 1
     return row | {
-        "throughput": sum(task["throughput"] for task in tasks),
+        "throughput": own.throughput,
+        "rounds": [one.throughput for one in _rounds_of(trial, measured)],
         "deviation": sum(task["deviation"] for task in tasks),
         "relative_deviation": sum(task["deviation"] / task["baseline"] for task in tasks),
         "loss": fmean([task["loss"] for task in tasks], [task["share"] for task in tasks]),

@@ -67,16 +67,12 @@ class _Run:
     def measure(self, trials: list[Trial]) -> None:
         measured = self.done.trials
         for number, trial in enumerate(trials, 1):
-            if trial.name in measured:
-                continue
-            if skipped := results.without_baseline(trial, measured):
-                measured[trial.name] = skipped
+            if trial.name in measured or results.without_baseline(trial, measured):
                 continue
             self.tell(f"[{number}/{len(trials)}] {trial.name}")
             measured[trial.name] = own = stand.measure(self.manager, self.card, self.mounting, self.settings, trial)
             self.done.save()
-            total = sum(task.throughput for task in own.tasks)
-            self.tell(f"  {total:.4g} samples/s" if own.status == DONE else f"  {own.status}: {own.reason}")
+            self.tell(f"  {own.throughput:.4g} samples/s" if own.status == DONE else f"  {own.status}: {own.reason}")
 
     def schedule(self, rows: list[Row]) -> list[Row]:
         settings, kinds = self.settings, arrivals.kinds_in(rows)

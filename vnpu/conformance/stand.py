@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ from vnpu.tasks.pool import Pool
 
 _OWN_CARD = "conformance"
 _IN_A_TRIAL = ("slice", "vm", "container")
+_FIX = re.compile(r"(\. |\n)[^.\n]+\.$")  # An error's last sentence, such as "Ask for less", is not for the tester.
 
 
 @contextlib.contextmanager
@@ -86,7 +88,7 @@ def measure(manager: Manager, card: Card, mounting: Mounting, settings: Settings
             manager.apply(mounting.spec(trial), only_new=True)
         return _count(mounting, settings, trial, cleanup)
     except DoesNotFit as error:
-        return Measurement(NOT_RUN, protocol.plain(error))
+        return Measurement(NOT_RUN, protocol.plain(_FIX.sub(".", str(error))))
     finally:
         with signals.deferred():
             cleanup.close()
