@@ -29,6 +29,7 @@ def test_it_installs_offline_and_runs_on_the_standard_library_alone(host, tmp_pa
         (["tree"], "slice b"),
         (["metrics", "--interval", "0.1"], 'vnpu_slice_busy_seconds_total{slice="b"}'),
         (["slice-info", "b"], "--measure"),
+        (["slice-info", "b", "--measure", "--json"], '"flops"'),  # With the system's numpy.
         (["task-submit", "--name", "job", "--share", "5", "--", "true"], "job"),
         (["task-wait", "job"], "finished"),
         (["events", "--since", "1h", "--timeout", "0", "--about", "job"], "started on npu0"),

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import site
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +29,8 @@ def remembered(manager: Manager, row: Row) -> Row | None:
 
 def measure(manager: Manager, row: Row) -> Row:
     """`row` is the slice's, from `reports`. The result's keys are public JSON fields."""
+    if sys.flags.no_site:  # A guest's command starts without the system's packages, and numpy is one of those.
+        site.main()
     import numpy as np
 
     from vnpu.device import small_models
