@@ -7,16 +7,18 @@ import os
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.machine import CARD_CPU, eventually
+from tests.support.machine import CARD_CPU, eventually, kill, processes_naming
 from tests.support.models import NEGATE, assert_works
 from tests.support.tenant import RawClient
-from vnpu.device.children import MAX_SESSIONS
+from vnpu.device import meter
+from vnpu.device.children import MAX_SESSIONS, CardSettings, WorkerProcess
 from vnpu.host import sandbox
 from vnpu.model.errors import NotReady
 from vnpu.runtime import DoesNotFit
@@ -193,3 +195,17 @@ def test_without_a_sandbox_a_card_takes_an_explicit_option(host, tmp_path, monke
     host.run(*create, "--no-sandbox")
     host.run("slice-create", "a", "--share", "100")
     assert_works(host.session("a", NEGATE))
+
+
+def test_a_worker_that_is_ended_while_its_sandbox_is_made_leaves_no_process(tmp_path):
+    unread = meter.new_memory()
+    for step in range(100):
+        worker = WorkerProcess(CardSettings("unused", (CARD_CPU,)), "early", 1 << 28, unread, tmp_path)
+        time.sleep(step * 50e-6)
+        worker.end()
+    os.close(unread)
+    try:
+        eventually(lambda: not processes_naming(str(tmp_path)))
+    finally:
+        for pid in processes_naming(str(tmp_path)):
+            kill(pid)

@@ -76,6 +76,7 @@ class Child:
             stdout=subprocess.DEVNULL,
             pass_fds=[*(end.fileno() for end in theirs), *lent],
             env=environment,
+            process_group=0,
         )
         self.exit_notice = os.pidfd_open(self.process.pid)
         for end in theirs:
@@ -91,7 +92,9 @@ class Child:
 
     def end(self) -> int:
         """Kill the process if it lives, and return its exit status."""
-        self.process.kill()
+        if self.process.returncode is None:
+            # The group, since bubblewrap's own child waits for ever if bubblewrap is killed just after making it.
+            os.killpg(self.process.pid, signal.SIGKILL)
         status = self.process.wait()
         self.orders.close()
         os.close(self.exit_notice)
