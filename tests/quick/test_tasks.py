@@ -151,6 +151,13 @@ def test_a_killed_task_leaves_nothing(rig, victim, number, exit_code, reason):
     rig.check_gone("victim")
 
 
+def test_a_task_that_kills_its_keeper_at_once_leaves_no_child(rig):
+    for name in map("quick{}".format, range(5)):
+        rig.submit("sh", "-c", 'sleep 1000 & echo $! > "$VNPU_TASK.pids"; kill -9 $PPID; wait', name=name)
+        assert "keeper was killed" in rig.ended(name).reason
+        rig.check_gone(name)
+
+
 def test_tasks_and_the_queue_outlive_the_daemon(rig):
     ends, _ = rig.hold("ends", 50), rig.hold("stays", 50)
     rig.submit("true", share=50, name="queued")

@@ -69,7 +69,16 @@ class _Keeper:
         self._loop.watch(signals, lambda: self._stop(signals))
 
     def start(self, order: Order) -> None:
-        prctl = ctypes.CDLL(None).prctl
+        prctl, keeper = ctypes.CDLL(None).prctl, os.getpid()
+
+        def before_the_program() -> None:
+            """It can start no process that the pool would not find, whenever the keeper dies."""
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != keeper:
+                os._exit(1)
+            with contextlib.suppress(OSError):
+                write(self._folder / SESSION, os.getpid())
+
         self._printed, writer = os.pipe()
         self._program = subprocess.Popen(
             order.command,
@@ -79,10 +88,8 @@ class _Keeper:
             cwd=order.directory,
             env=order.environment,
             start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            preexec_fn=before_the_program,
         )
-        with contextlib.suppress(OSError):
-            write(self._folder / SESSION, self._program.pid)
         os.set_blocking(self._printed, False)
         self._loop.watch(self._printed, self._copy)  # The writing end stays open here, so this never reads as closed.
         self._pidfd = os.pidfd_open(self._program.pid)

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 _PAUSE = 0.02
+_LOOKS = 10
 
 
 def members(session: int) -> list[int]:
@@ -18,7 +19,13 @@ def members(session: int) -> list[int]:
 
 def has_variable(session: int, setting: str) -> bool:
     """Whether any of them was started with this NAME=VALUE. A session's number alone may have been used again."""
-    return any(setting.encode() in _read(pid, "environ").split(b"\0") for pid in members(session))
+    for _ in range(_LOOKS):  # A process shows no environment while it is in exec.
+        if any(setting.encode() in _read(pid, "environ").split(b"\0") for pid in members(session)):
+            return True
+        if not is_alive(session):
+            break
+        time.sleep(_PAUSE)
+    return False
 
 
 def send(session: int, number: signal.Signals) -> None:
