@@ -110,7 +110,7 @@ def _each(parse: Callable[[str], object]) -> Callable[[click.Context, click.Para
 def run(target: Target, /, output: Path, restart: bool, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Run the tests of GB/T 45401.1, clause 9, and write their report.
 
-    The quick profile takes 10 to 15 minutes. After an interruption, the same command goes on where it stopped.
+    The quick profile takes about 15 minutes. After an interruption, the same command goes on where it stopped.
 
     \b
     vnpu conformance
