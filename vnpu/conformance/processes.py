@@ -1,7 +1,6 @@
 """A workload's process, on this machine or in a guest. Its output goes to files, which are polled."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
@@ -14,7 +13,6 @@ from vnpu.runtimes.guest import Guest
 
 _TAIL = 1 << 16
 _GRACE = 5
-_PR_SET_PDEATHSIG = 1
 _GUEST_TIMEOUT = 180
 # Its input is opened for writing too, so that it never sees an end.
 _START = """mkdir "$0" && mkfifo "$0/in" && : > "$0/out" && : > "$0/err" || exit
@@ -41,10 +39,10 @@ class Local:
     def __init__(
         self, cleanup: contextlib.ExitStack, command: Sequence[str], env: Mapping[str, str], cpus: Collection[int]
     ) -> None:
-        prctl = ctypes.CDLL(None).prctl
+        die_with_parent = tools.tether()
 
         def prepare() -> None:
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            die_with_parent()
             os.sched_setaffinity(0, cpus)
 
         self._out, self._err = os.memfd_create("out"), os.memfd_create("err")

@@ -1,6 +1,5 @@
 """Writing to sysfs, and waiting for the kernel to act on it."""
 
-import ctypes
 import errno
 import os
 import select
@@ -13,7 +12,6 @@ from vnpu.model.errors import NotReady
 
 WRITE_TIMEOUT = 120.0  # Making 160 VFs has been seen to take over 30 s.
 APPEAR_TIMEOUT = 120.0
-_PR_SET_PDEATHSIG = 1
 
 
 def write(path: Path, value: object) -> None:
@@ -22,12 +20,12 @@ def write(path: Path, value: object) -> None:
     A driver can block a write for ever, and no signal ends that. So a child makes it, which holds no
     lock or pipe of ours and can be left behind.
     """
-    prctl = ctypes.CDLL(None).prctl
+    die_with_parent = tools.tether()
     child = os.fork()
     if child == 0:
         status = 1
         try:
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            die_with_parent()
             os.closerange(0, os.sysconf("SC_OPEN_MAX"))
             os.write(os.open(path, os.O_WRONLY | os.O_TRUNC), f"{value}\n".encode())
             status = 0

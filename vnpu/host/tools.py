@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
 from vnpu.model.errors import NotReady, VnpuError
@@ -43,11 +44,22 @@ def require(program: str) -> str:
     return path
 
 
+def tether() -> Callable[[], None]:
+    """What a child calls just after the fork, so as to die with this process."""
+    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+
+    def die_with_parent() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:  # It died first, so no signal will come.
+            os._exit(1)
+
+    return die_with_parent
+
+
 def run(
     program: str, *arguments: str | Path, timeout: float | None = None, check: bool = True
 ) -> subprocess.CompletedProcess[str]:
     """Run a program that dies with vnpu, so that it cannot go on making what recovery has undone."""
-    prctl = ctypes.CDLL(None).prctl
     command = [require(program), *arguments]
     with subprocess.Popen(
         command,
@@ -58,7 +70,7 @@ def run(
         errors="replace",
         env={**os.environ, "PATH": search_path()},
         start_new_session=True,
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        preexec_fn=tether(),
     ) as process:
         try:
             output, errors = process.communicate(timeout=timeout)

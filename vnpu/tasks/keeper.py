@@ -9,7 +9,6 @@ outcome   how it ended
 """
 
 import contextlib
-import ctypes
 import json
 import math
 import os
@@ -21,13 +20,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from vnpu.host import daemons
+from vnpu.host import daemons, tools
 from vnpu.host.loop import Loop
 from vnpu.tasks import output, processes
 
 ORDER, SESSION, GRACE, OUTCOME = "order", "session", "grace", "outcome"
 DEFAULT_GRACE = 10
-_PR_SET_PDEATHSIG = 1
 _PIPE_BYTES = 1 << 20  # The most that a pipe can be made to hold.
 _PAUSE = 0.05
 
@@ -69,13 +67,11 @@ class _Keeper:
         self._loop.watch(signals, lambda: self._stop(signals))
 
     def start(self, order: Order) -> None:
-        prctl, keeper = ctypes.CDLL(None).prctl, os.getpid()
+        die_with_parent = tools.tether()
 
         def before_the_program() -> None:
             """It can start no process that the pool would not find, whenever the keeper dies."""
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            if os.getppid() != keeper:
-                os._exit(1)
+            die_with_parent()
             with contextlib.suppress(OSError):
                 write(self._folder / SESSION, os.getpid())
 
