@@ -15,6 +15,7 @@ import click
 from vnpu import __version__
 from vnpu.cli.index import MODULE_OF
 from vnpu.logs import writing
+from vnpu.model import signals
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.events import EVENT
 
@@ -148,9 +149,8 @@ def main(*arguments: str) -> None:
     # Most of a command's life is imports, and collecting during them and at exit finds nothing.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # Under nohup, SIGHUP stays ignored.
-            signal.signal(number, signal.default_int_handler)
+    # Under nohup, SIGHUP stays ignored.
+    signals.interrupt_on(*(one for one in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(one) == signal.SIG_DFL))
     try:
         sys.exit(cli.main(arguments or None, prog_name="vnpu", standalone_mode=False))
     except click.ClickException as error:

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import vnpu
 from vnpu.logs import writing
+from vnpu.model import signals
 from vnpu.model.errors import NotReady, VnpuError
 
 LOG = "daemon.log"
@@ -109,7 +110,14 @@ def run(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], obj
     writing.keep_as_daemon(f"vnpu-{role}:{folder.name}")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        signals.interrupt_on(signal.SIGTERM)  # A SystemExit would pass for the fault of a user's policy.
+        _serve(folder, prepare)
+    except KeyboardInterrupt:
+        sys.exit()
+
+
+def _serve(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], object]]) -> None:
     with (folder / _LOCK).open("wb") as lock, contextlib.ExitStack() as cleanup:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         try:

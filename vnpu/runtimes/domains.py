@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import operator
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,7 +33,8 @@ def bindings() -> Any:
 @functools.cache
 def connection(uri: str) -> Any:
     libvirt = bindings()
-    libvirt.registerErrorHandler(lambda *_: None, None)  # Else every error is also printed.
+    # Else every error is also printed. In a handler written in Python, Ctrl-C would become a SystemError.
+    libvirt.registerErrorHandler(operator.is_, None)
     try:
         return libvirt.open(uri)
     except libvirt.libvirtError as error:
