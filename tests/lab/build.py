@@ -28,4 +28,5 @@ def image():
 
 
 def qemu():
-    return [private_qemu.ensure(find_layout().cache, print, "x86_64", private_qemu.RELEASE)]
+    """Not 10.0: without KVM it can lose one vCPU's write to its APIC while another probes PCI, and the boot hangs."""
+    return [private_qemu.ensure(find_layout().cache, print, "x86_64")]

@@ -9,28 +9,28 @@ from vnpu.host import emulators
 from vnpu.model.errors import NotReady
 from vnpu.provision import images
 
-RELEASE, BACKPORTS = "trixie", "trixie-backports"
+_RELEASE, _BACKPORTS = "trixie", "trixie-backports"
 _PACKAGES = {"x86_64": "qemu-system-x86", "aarch64": "qemu-system-arm"}
 _SYSTEM_LIBRARIES = b"/usr/lib/%s-linux-gnu/qemu\0"
 
 
-def ensure(cache: Path, tell: Callable[[str], None], arch: str | None = None, suite: str = BACKPORTS) -> Path:
+def ensure(cache: Path, tell: Callable[[str], None], arch: str | None = None) -> Path:
     """The program to name as a VM's emulator."""
     arch = arch or os.uname().machine
     name = f"qemu-system-{arch}"
 
     def build(work: Path, folder: Path) -> None:
-        tell(f"Unpacking QEMU from Debian's {suite} (once only; about half a minute)")
+        tell(f"Unpacking QEMU from Debian's {_BACKPORTS} (once only; about half a minute)")
         if not (mirror := images.mirror()):
             raise NotReady("This takes an apt source for Debian, and there is none. Install QEMU 10.1.1 or later.")
-        sources = [f"deb {mirror[0]} {one} main" for one in dict.fromkeys((RELEASE, suite))]
-        options = ["--variant=extract", f"--include={_PACKAGES[arch]}", f'--aptopt=APT::Default-Release "{suite}"']
-        images.unpack(work / "root", options, RELEASE, sources)
+        sources = [f"deb {mirror[0]} {one} main" for one in (_RELEASE, _BACKPORTS)]
+        options = ["--variant=extract", f"--include={_PACKAGES[arch]}", f'--aptopt=APT::Default-Release "{_BACKPORTS}"']
+        images.unpack(work / "root", options, _RELEASE, sources)
         _forget_system_modules(work / "root/usr/bin" / name)
         (work / name).write_text(_wrapper(folder / "root/usr", work / "root/usr", name))
         (work / name).chmod(0o755)
 
-    return images.cached(cache, f"qemu-{arch}", [suite], build) / name
+    return images.cached(cache, f"qemu-{arch}", [_BACKPORTS], build) / name
 
 
 def unless_system_will_do(cache: Path, tell: Callable[[str], None]) -> Path | None:
