@@ -1,10 +1,12 @@
 """The lab's devices, and running vnpu in it."""
 
+import faulthandler
 import importlib
 import itertools
 import json
 import os
 import pkgutil
+import select
 import signal
 import subprocess
 import sys
@@ -24,6 +26,7 @@ DISK, CONSOLE = "0000:00:02.0", "0000:00:06.0"
 EDU, EDU_1, IGB, E1000 = "0000:41:00.0", "0000:41:00.1", "0000:42:00.0", "0000:43:00.0"
 NVME = "0000:81:00.0"
 DEVICES = Path("/sys/bus/pci/devices")
+COMMAND_TIMEOUT = 300
 GUEST = {"kernel": "/opt/lab/probe", "memory": "64MiB", "spare_ports": 0}
 
 # Starting Python takes seconds here, so each command is a fork of this process, with everything imported.
@@ -62,6 +65,7 @@ def start(*arguments, prepare=lambda: None):
         try:
             sys.stdout, sys.stderr = files
             importlib.import_module("logging").root.handlers.clear()
+            faulthandler.register(signal.SIGUSR1, chain=True)
             prepare()
             main(*map(str, arguments))
         except SystemExit as leaving:
@@ -72,14 +76,24 @@ def start(*arguments, prepare=lambda: None):
             os._exit(status)
 
     def wait():
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        ended = ends_within(child, COMMAND_TIMEOUT)
+        if not ended:
+            kernel_stack = Path(f"/proc/{child}/stack").read_text()
+            os.kill(child, signal.SIGUSR1)  # It prints Python's stack, and ends.
+            ends_within(child, 10)
         out, err = (os.pread(file.fileno(), 1 << 20, 0).decode() for file in files)
         for file in files:
             file.close()
-        return SimpleNamespace(status=status, stdout=out, stderr=err)
+        assert ended, f"`vnpu {arguments[0]}` does not end.\n{out}{err}In the kernel:\n{kernel_stack}"
+        return SimpleNamespace(status=os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), stdout=out, stderr=err)
 
     wait.pid = child
     return wait
+
+
+def ends_within(pid, seconds):
+    with open(os.pidfd_open(pid), "rb", buffering=0) as process:
+        return bool(select.select([process], [], [], seconds)[0])
 
 
 def vnpu(*arguments, status=0, **options):
