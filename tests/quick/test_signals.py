@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 PLACES = """
-import os, signal, sys, weakref
+import contextlib, os, signal, sys, time, weakref
 from vnpu.sched import allowances
 
 def stop(*_):
@@ -26,6 +26,10 @@ def finalizer_before_another():
 
 def weak_reference():
     weakref.finalize(set(), stop)
+
+def careless_library():
+    with contextlib.suppress(BaseException):
+        stop()
 
 def users_policy():
     allowances.rule_of = lambda _: stop
@@ -54,6 +58,8 @@ def run(program, *arguments):
         ("finalizer", "SIGHUP"),
         ("finalizer_before_another", "SIGTERM"),
         ("weak_reference", "SIGTERM"),
+        ("careless_library", "SIGTERM"),
+        ("careless_library", "SIGINT"),
     ],
 )
 def test_watch_stops(tmp_path, place, name):
@@ -70,7 +76,7 @@ def test_watch_stops(tmp_path, place, name):
     assert done.stderr.endswith("Interrupted. Any unfinished change was undone.\n") and "ignored" not in done.stderr
 
 
-@pytest.mark.parametrize("place", ["finalizer", "users_policy"])
+@pytest.mark.parametrize("place", ["finalizer", "careless_library", "users_policy"])
 def test_a_daemon_stops_and_cleans_up(tmp_path, place):
     program = """
         from pathlib import Path
@@ -113,3 +119,48 @@ def test_an_interrupt_of_a_failing_libvirt_call_stays_an_interrupt():
     """
     done = run(program)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_an_interrupt_that_int_replaces_with_its_own_error_comes_again():
+    program = """
+        from vnpu.host import sysfs
+        from vnpu.model import signals
+
+        signals.interrupt_on(signal.SIGALRM)
+        sysfs.text = lambda _: ""
+
+        def read_until_signalled():
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                sysfs.number("empty")
+            time.sleep(10)
+            sys.exit("It went on.")
+
+        for _ in range(200):
+            with signals.until_interrupted():
+                read_until_signalled()
+    """
+    done = run(program)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_an_interrupt_that_was_heeded_does_not_come_again_and_a_lost_one_waits_for_a_clean_up():
+    program = """
+        from vnpu.model import signals
+
+        signals.interrupt_on(signal.SIGTERM)
+        with signals.until_interrupted():
+            stop()
+        print("heeded")
+        with signals.until_interrupted():
+            try:
+                stop()
+            except BaseException as error:
+                kept = error
+            with signals.deferred():
+                del kept
+                print("cleaned up")
+            print("It went on.")
+    """
+    done = run(program, "", "SIGTERM")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "heeded\ncleaned up\n", "")

@@ -16,6 +16,7 @@ from vnpu.logs import reading
 from vnpu.logs.reading import Entry, Reader, Search
 from vnpu.logs.writing import LEVELS
 from vnpu.manager.target import Target
+from vnpu.model import signals
 from vnpu.model.errors import BadInput
 from vnpu.runtimes import domains
 
@@ -104,7 +105,7 @@ def _print(entries: Iterable[Entry], as_json: bool) -> None:
 
 def _follow(reader: Reader, search: Search, as_json: bool, seconds: float) -> None:
     deadline = time.monotonic() + seconds
-    with contextlib.suppress(KeyboardInterrupt):
+    with signals.until_interrupted():
         while True:
             _print(filter(search.finds, reader.news()), as_json)
             if time.monotonic() >= deadline:

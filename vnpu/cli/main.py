@@ -150,7 +150,7 @@ def main(*arguments: str) -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     # Under nohup, SIGHUP stays ignored.
-    signals.interrupt_on(*(one for one in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(one) == signal.SIG_DFL))
+    signals.interrupt_on(*(one for one in signals.STOPPING if signal.getsignal(one) != signal.SIG_IGN))
     try:
         sys.exit(cli.main(arguments or None, prog_name="vnpu", standalone_mode=False))
     except click.ClickException as error:
@@ -168,3 +168,5 @@ def main(*arguments: str) -> None:
         if isinstance(error, OSError):
             _fail(f"{error.filename or 'A system call failed'}: {error.strerror or error}.", 1)
         _fail(f"vnpu has a fault ({error!r}). Run it with VNPU_DEBUG=1, and report the traceback.", 1)
+    finally:
+        signals.heed()

@@ -1,6 +1,5 @@
 """Commands that show what cards and slices are doing."""
 
-import contextlib
 import json
 import logging
 import os
@@ -16,6 +15,7 @@ from vnpu.cli import common, top_screen
 from vnpu.cli.common import Row
 from vnpu.manager import reports
 from vnpu.manager.target import Target
+from vnpu.model import signals
 from vnpu.model.errors import BadInput, NotReady, VnpuError
 from vnpu.monitor import alerts, figures
 from vnpu.monitor.sampler import Sample, Sampler
@@ -55,7 +55,7 @@ def top(target: Target, interval: float, once: bool, as_json: bool) -> None:
         from rich.live import Live
         from rich.text import Text
 
-        with contextlib.suppress(KeyboardInterrupt), Live(auto_refresh=False, screen=True) as screen:
+        with signals.until_interrupted(), Live(auto_refresh=False, screen=True) as screen:
             for frame in frames:
                 screen.update(Text("\n".join(top_screen.lines(frame)), no_wrap=True, overflow="crop"), refresh=True)
 
@@ -118,7 +118,7 @@ def metrics(
             f"Cannot listen on {address}, port {port}: {error.strerror}. Choose another --listen."
         ) from error
     click.echo(f"Serving at http://{f'[{address}]' if ':' in address else address}:{server.server_port}/metrics")
-    with contextlib.suppress(KeyboardInterrupt):
+    with signals.until_interrupted():
         while True:
             time.sleep(interval)
             try:

@@ -15,6 +15,7 @@ from click.core import ParameterSource
 from click.shell_completion import ShellComplete, split_arg_string
 
 from vnpu.host import daemons
+from vnpu.model import signals
 from vnpu.model.errors import BadInput
 from vnpu.runtimes import domains
 
@@ -74,7 +75,7 @@ class Shell:
         import readline
 
         for number in (signal.SIGTERM, signal.SIGHUP):  # Unlike Ctrl-C, these end the shell.
-            if signal.getsignal(number) == signal.default_int_handler:
+            if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, signal.SIG_DFL)
         history = _history_file()
         with contextlib.suppress(OSError):
@@ -91,6 +92,7 @@ class Shell:
             try:
                 line = input("vnpu # ")
             except (KeyboardInterrupt, EOFError) as ended:
+                signals.heed()
                 click.echo()
                 if isinstance(ended, EOFError):
                     return

@@ -1,6 +1,5 @@
 """Commands about slices."""
 
-import contextlib
 import dataclasses
 import os
 import signal
@@ -14,6 +13,7 @@ from vnpu.cli import common
 from vnpu.cli.common import parsed_by
 from vnpu.manager import lifecycle, reports
 from vnpu.manager.target import Target
+from vnpu.model import signals
 from vnpu.model.errors import BadInput
 from vnpu.model.records import key_of
 from vnpu.model.spec import PRIORITIES, VIAS, Nic, SliceSpec, Spec
@@ -150,7 +150,7 @@ def serve(target: Target, name: str, socket: Path, transport: str) -> None:
     \b
     vnpu slice-serve a /tmp/a.sock
     """
-    with contextlib.suppress(KeyboardInterrupt):
+    with signals.until_interrupted():
         lifecycle.serve_slice(target.manager(), name, socket, transport, lambda: click.echo(f"Serving at {socket}"))
 
 

@@ -15,6 +15,7 @@ from vnpu.fleet.errors import Lost, Unreachable
 from vnpu.fleet.remote_request import COMMAND, GREETING, HEARTBEAT, Request
 from vnpu.fleet.ssh_config import Address, Route, route_to
 from vnpu.host import tools
+from vnpu.model import signals
 
 Writer = Callable[[bytes], object]
 _CHUNK = 1 << 16
@@ -37,6 +38,7 @@ def run(uri: str, request: Request, output: Writer, errors: Writer, cancelled: t
         try:
             return call.listen()
         except KeyboardInterrupt:
+            signals.heed()
             cancelled.set()
             return call.listen()
 

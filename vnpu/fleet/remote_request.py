@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from vnpu.host import text_file
+from vnpu.model import signals
 from vnpu.model.codec import from_plain, to_plain
 from vnpu.model.errors import BadInput
 
@@ -76,7 +77,7 @@ def serve(run: Callable[..., None]) -> NoReturn:
 
 def _outlived_by_caller(child: int, patience: float) -> bool:
     ended = os.pidfd_open(child)
-    with contextlib.suppress(KeyboardInterrupt, OSError):
+    with signals.until_interrupted(), contextlib.suppress(OSError):
         while ready := select.select([0, ended], [], [], patience)[0]:
             if ended in ready:
                 return True

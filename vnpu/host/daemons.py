@@ -115,6 +115,8 @@ def run(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], obj
         _serve(folder, prepare)
     except KeyboardInterrupt:
         sys.exit()
+    finally:
+        signals.heed()
 
 
 def _serve(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], object]]) -> None:

@@ -56,7 +56,7 @@ def record(card_folder: Path, name: str, seconds: float, operators: bool) -> tup
     began = time.monotonic_ns()
     step("start", seconds=seconds, operators=operators)
     try:
-        with contextlib.suppress(KeyboardInterrupt):
+        with signals.until_interrupted():
             time.sleep(seconds)
         ended, folders = time.monotonic_ns(), step("end")
         deadline = time.monotonic() + _PATIENCE
