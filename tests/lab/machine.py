@@ -74,11 +74,11 @@ class Lab:
                         return
                 finally:
                     qemu.terminate()
-        self.give_up("The lab did not boot.")
+        sys.exit(f"The lab did not boot. {self.last_words()}")
 
-    def give_up(self, reason):
+    def last_words(self):
         """The console has the kernel's reports of tasks that are stuck in it."""
-        sys.exit(f"{reason} Its console ended:\n{(self.folder / 'console').read_text(errors='replace')[-6000:]}")
+        return f"Its console ended:\n{(self.folder / 'console').read_text(errors='replace')[-6000:]}"
 
     def wait_for_boot(self, qemu):
         deadline = time.monotonic() + BOOT_TIMEOUT
@@ -113,7 +113,7 @@ class Lab:
                 print(output.read(), end="", flush=True)
                 if state["exited"]:
                     return state.get("exitcode", 1)
-        self.give_up(f"The lab is still running `{script}` after {COMMAND_TIMEOUT} s.")
+        sys.exit(f"The lab is still running `{script}` after {COMMAND_TIMEOUT} s. {self.last_words()}")
 
     def install(self):
         """This checkout's vnpu, as a guest gets it, and the tests."""
