@@ -3,6 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
+pins=$root/tests/pins
 export PATH=$venv/bin:$PATH:/usr/sbin:/sbin
 
 say() { printf '==> %s\n' "$*" >&2; }
@@ -67,21 +68,28 @@ find_python() {
     not_ready "vnpu needs Python 3.11 or later. Install it, then run this script again."
 }
 
-# Argument: pip's extras, such as "[dev]".
-make_venv() {
-    install_venv "$@"
-    # As pip does for a wheel. Where Python may not write bytecode, each command would compile it all again.
-    python -m compileall -q "$root/vnpu"
+# Arguments: an environment, the stamp of this install, what the stamp should say, then pip's arguments.
+install_once() {
+    local folder=$1 stamp=$1/$2 wanted=$3 python
+    shift 3
+    [ "$(cat "$stamp" 2> /dev/null)" != "$wanted" ] || return 0
+    say "Installing into $folder"
+    python=$(find_python)
+    [ -x "$folder/bin/pip" ] || "$python" -m venv "$folder"
+    "$folder/bin/pip" install --quiet "$@" >&2
+    echo "$wanted" > "$stamp"
 }
 
-install_venv() {
-    local python stamp=$venv/installed${1:-}
-    ! cmp -s "$root/pyproject.toml" "$stamp" || return 0
-    say "Installing vnpu into $venv"
-    python=$(find_python)
-    [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
-    "$venv/bin/pip" install --quiet --editable "$root${1:-}" >&2
-    cp "$root/pyproject.toml" "$stamp"
+# Argument: "dev" for the tests' tools, with everything at its pinned version.
+make_venv() {
+    if [ "${1:-}" = dev ]; then
+        install_once "$venv" installed-dev "$(cat "$root/pyproject.toml" "$pins/dev.txt")" \
+            --constraint "$pins/dev.txt" --editable "${root}[dev]"
+    else
+        install_once "$venv" installed "$(cat "$root/pyproject.toml")" --editable "$root"
+    fi
+    # As pip does for a wheel. Where Python may not write bytecode, each command would compile it all again.
+    python -m compileall -q "$root/vnpu"
 }
 
 start_libvirtd_directly() {

@@ -49,7 +49,7 @@ def logged_in(host: str, route: Route) -> Iterator[paramiko.Transport]:
                 route.hostname,
                 route.port,
                 route.user,
-                key_filename=route.key_files,  # type: ignore[arg-type]
+                key_filename=route.key_files,
                 allow_agent=bool(route.agent),
                 look_for_keys=False,
                 sock=line,
