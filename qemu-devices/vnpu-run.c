@@ -126,12 +126,9 @@ static void pause_or_time_out(time_t deadline)
     usleep(POLL_MICROSECONDS);
 }
 
-static void start_session(void)
+/* Returns whether the session has the version that was asked for. */
+static int ask_for_session(uint64_t version)
 {
-    uint64_t version = window->newest_version < VNPU_NEWEST_VERSION ? window->newest_version : VNPU_NEWEST_VERSION;
-    if (version < window->oldest_version || version < VNPU_OLDEST_VERSION)
-        fail(1, "the device speaks versions %u to %u, and this driver %d to %d", window->oldest_version,
-             window->newest_version, VNPU_OLDEST_VERSION, VNPU_NEWEST_VERSION);
     uint64_t session = 0;
     while (!session)
         if (getrandom(&session, sizeof session, 0) < 0) fail(1, "cannot get a random number: %s", strerror(errno));
@@ -140,8 +137,17 @@ static void start_session(void)
     vnpu_ring_doorbell(registers);
     time_t deadline = now() + CONTROL_TIMEOUT_SECONDS;
     while (vnpu_acquire(&window->session_granted) != session) pause_or_time_out(deadline);
-    if (version >= 2 && vnpu_acquire(&window->version_granted) != version)
-        fail(1, "the device refused version %d", (int)version);
+    return version == 1 || vnpu_acquire(&window->version_granted) == version;
+}
+
+static void start_session(void)
+{
+    uint64_t version = window->newest_version < VNPU_NEWEST_VERSION ? window->newest_version : VNPU_NEWEST_VERSION;
+    if (version < window->oldest_version || version < VNPU_OLDEST_VERSION)
+        fail(1, "the device speaks versions %u to %u, and this driver %d to %d", window->oldest_version,
+             window->newest_version, VNPU_OLDEST_VERSION, VNPU_NEWEST_VERSION);
+    /* Twice, since a grant that was already under way may clear the version that is first asked for. */
+    if (!ask_for_session(version) && !ask_for_session(version)) fail(1, "the device refused version %d", (int)version);
 }
 
 /* Moves bytes through a ring piece by piece, since they may be more than it holds. */

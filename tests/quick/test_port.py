@@ -181,6 +181,30 @@ def test_an_agent_speaks_version_1_to_an_older_host(plug):
         assert (link.call("status")["slices"], link.window.granted().version, link.has_dma) == ({}, 1, False)
 
 
+def test_an_agent_that_asks_during_another_grant_still_gets_its_version(plug, monkeypatch):
+    with plug() as guest:
+        window = guest.link.window
+
+        def ask_just_after_another_driver(session):
+            """That one's grant falls between this one's two stores, and clears the first."""
+            monkeypatch.undo()
+            window.ask(session._replace(number=session.number ^ 1))
+            guest.ring_doorbell()
+            eventually(lambda: window.granted().number == session.number ^ 1)
+            guest.window[128:136] = session.number.to_bytes(8, "little")
+
+        monkeypatch.setattr(window, "ask", ask_just_after_another_driver)
+        guest.link.reset()
+        assert (guest.link.call("status")["slices"], window.granted().version) == ({}, 2)
+
+
+def test_an_agent_whose_version_is_refused_says_so(plug):
+    with plug() as guest:
+        guest.link.version = 99
+        with pytest.raises(VnpuError, match="refuses protocol 99"):
+            guest.link.reset()
+
+
 places = st.sampled_from([0, 128, *(PAGE_SIZE + q * QUEUE_SIZE + at for q in (0, 1) for at in (0, 192, HEADER_SIZE))])
 
 

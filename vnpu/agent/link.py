@@ -37,11 +37,8 @@ class Link:
 
     def reset(self) -> None:
         """Have the port close every queue and drop every lease, whoever made them."""
-        session = Session(int.from_bytes(os.urandom(7)) + 1, self.version)
-        self.window.ask(session)
-        self._device.ring_doorbell()
-        self._wait(lambda: self.window.granted().number == session.number or None)
-        if self.version > 1 and self.window.granted() != session:
+        # Twice, since a grant that was already under way may clear the version that is first asked for.
+        if not any(self._start_session() for _ in range(2)):
             raise NotReady(f"The vNPU refuses protocol {self.version}. Install the host's guest package.")
         self._queue = self.window.guest_queue(CONTROL_QUEUE)
         self._sender, self._receiver = Sender(self._queue), Receiver(self._queue, 0)
@@ -52,6 +49,14 @@ class Link:
             self.reset()
         self._sender.put({"op": op, **fields})
         return documents.checked(self._wait(self._exchange))
+
+    def _start_session(self) -> bool:
+        """Whether it has the version that was asked for."""
+        session = Session(int.from_bytes(os.urandom(7)) + 1, self.version)
+        self.window.ask(session)
+        self._device.ring_doorbell()
+        self._wait(lambda: self.window.granted().number == session.number or None)
+        return self.version == 1 or self.window.granted() == session
 
     def _exchange(self) -> Document | None:
         self._sender.flush()
