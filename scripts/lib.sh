@@ -80,16 +80,21 @@ install_once() {
     echo "$wanted" > "$stamp"
 }
 
-# Argument: "dev" for the tests' tools, with everything at its pinned version.
 make_venv() {
-    if [ "${1:-}" = dev ]; then
-        install_once "$venv" installed-dev "$(cat "$root/pyproject.toml" "$pins/dev.txt")" \
-            --constraint "$pins/dev.txt" --editable "${root}[dev]"
-    else
-        install_once "$venv" installed "$(cat "$root/pyproject.toml")" --editable "$root"
-    fi
+    install_once "$venv" installed "$(cat "$root/pyproject.toml")" --editable "$root"
     # As pip does for a wheel. Where Python may not write bytecode, each command would compile it all again.
     python -m compileall -q "$root/vnpu"
+}
+
+# The same environment with every package at its pin. Argument: an extra of pyproject.toml.
+make_pinned_venv() {
+    local wanted
+    wanted=$(cat "$root/pyproject.toml" "$pins/build.in" "$pins/dev.txt")
+    install_once "$venv" installed-build "$wanted" --constraint "$pins/dev.txt" --requirement "$pins/build.in"
+    install_once "$venv" "installed-$1" "$wanted" --constraint "$pins/dev.txt" --no-build-isolation \
+        --editable "${root}[$1]"
+    cp "$root/pyproject.toml" "$venv/installed"  # So make_venv has nothing to install.
+    make_venv
 }
 
 start_libvirtd_directly() {
