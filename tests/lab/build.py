@@ -11,7 +11,7 @@ PACKAGES = (
     "systemd-sysv,udev,dbus,kmod,mount,login,procps,iproute2,pciutils,busybox-static,tiny-initramfs,xz-utils,apt,make,"
     "linux-image-amd64,linux-headers-amd64,libvirt-daemon-system,libvirt-daemon-driver-qemu,libvirt-clients,"
     "qemu-system-x86,qemu-utils,qemu-guest-agent,podman,crun,"
-    "python3-libvirt,python3-lxml,python3-pyroute2,python3-pyudev,python3-pytest"
+    "python3-libvirt,python3-lxml,python3-pyroute2,python3-pyudev,python3-pytest,python3-pytest-random-order"
 )
 
 

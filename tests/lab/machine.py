@@ -126,18 +126,19 @@ class Lab:
         assert self.run(INSTALL) == 0
 
     def pytest(self, *arguments):
-        return self.run(
-            f"cd /opt/vnpu/tests && python3 -m pytest -v -p no:cacheprovider -o markers=long {shlex.join(arguments)}"
-        )
+        """Shuffled, as outside, but by the plugin that Debian has."""
+        options = "-v -p no:cacheprovider -o markers=long --random-order-seed=1"
+        return self.run(f"cd /opt/vnpu/tests && python3 -m pytest {options} {shlex.join(arguments)}")
 
 
 def run_tests(lab, arguments):
     with lab.powered():
         lab.install()
-        status = lab.pytest("--ignore=test_after_reboot.py", *(arguments or ("-m", "not long")))
-        lab.run("sync")
-    if status or arguments:
-        return status
+        status = lab.pytest("--ignore=test_after_reboot.py", "-m", "not long", *arguments)
+        if status or arguments:
+            return status
+        if status := lab.run("python3 /opt/vnpu/tests/before_reboot.py && sync"):
+            return status
     with lab.powered():
         return lab.pytest("test_after_reboot.py")
 

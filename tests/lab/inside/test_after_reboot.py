@@ -3,15 +3,25 @@
 import json
 from pathlib import Path
 
+import pytest
 from lab import IGB, eventually, probed, report, shell, snapshot, vf_settings, vnpu
 
 from vnpu.host import kernel
 from vnpu.runtimes import domains
 
 
-def test_the_unit_brought_everything_back_before_libvirt_started():
+@pytest.fixture(scope="module", autouse=True)
+def kept():
+    """What before_reboot.py left. It must also go without a trace."""
     shell("systemctl start libvirtd")
+    yield
+    said = vnpu("delete", "/root/kept.json")
+    state = snapshot()
+    left = state.pop("mdevs") + [address for address, device in state.items() if "vfio-pci" in device]
+    assert not left, f"{left}\n{said.stdout}{said.stderr}" + shell("journalctl -b -u vnpu-watch; dmesg | tail -40")
 
+
+def test_the_unit_brought_everything_back_before_libvirt_started():
     def time_of(unit, event):
         return int(shell(f"systemctl show --value -p {event}TimestampMonotonic {unit}"))
 
@@ -37,7 +47,3 @@ def test_a_plain_virsh_start_works():
     # Its cards are on both nodes, so it has two cells, and each card hangs from its cell's expander bus.
     assert seen.count("1b36:000b") == 2
     assert {line[:1] for line in seen.splitlines() if "dma=ok" in line or "1b36:0010" in line} == {"e", "d"}
-    said = vnpu("delete", "/root/kept.json")
-    state = snapshot()
-    left = state.pop("mdevs") + [address for address, device in state.items() if "vfio-pci" in device]
-    assert not left, f"{left}\n{said.stdout}{said.stderr}" + shell("journalctl -b -u vnpu-watch; dmesg | tail -40")
