@@ -13,12 +13,27 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 from tests.support.machine import sandboxed_host  # noqa: E402
 from tests.support.rig import Rig  # noqa: E402
+from vnpu.host.machine import find_layout  # noqa: E402
+from vnpu.provision.images import ensure  # noqa: E402
+
+SLOW_TIERS = ("demo", "guest", "vm", "fleet")
 
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=2000)
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in SLOW_TIERS and item.get_closest_marker("timeout") is None:
+            item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.fixture(scope="session")
+def images():
+    return ensure(find_layout().cache, print)
 
 
 @pytest.fixture
@@ -32,6 +47,18 @@ def host():
 def shared_host():
     with sandboxed_host() as one:
         yield one
+
+
+@pytest.fixture(autouse=True)
+def shared_host_as_it_was(request):
+    """Fails the test that leaves a shared host changed, rather than one that happens to come after it."""
+    if "shared_host" not in request.fixturenames:
+        yield
+        return
+    shared = request.getfixturevalue("shared_host")
+    before = shared.records()
+    yield
+    assert shared.records() == before
 
 
 @pytest.fixture

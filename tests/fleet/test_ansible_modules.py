@@ -10,8 +10,6 @@ from tests.support.ansible_runs import CHECK, Ansible, actions, options_for, ref
 from tests.support.machine import CARD_CPU
 from tests.support.rig import CARD, URI
 from vnpu import __version__
-from vnpu.host.machine import find_layout
-from vnpu.provision.images import ensure
 
 MIB = 1 << 20
 NPU = {"name": "npu0", "cpus": CARD_CPU, "memory": "1GiB"}
@@ -136,9 +134,9 @@ def test_prune_takes_only_what_the_same_spec_made(ansible, host):
     assert sorted(host.names("slice-list")) == ["a", "alone", "other"]
 
 
-def test_an_inline_spec_finds_its_paths_and_keeps_its_secrets(ansible, host):
+def test_an_inline_spec_finds_its_paths_and_keeps_its_secrets(ansible, host, images):
     def spec(secret):
-        root = str(ensure(find_layout().cache, print).container_root)
+        root = str(images.container_root)
         job = {"command": ["sh", "/job/run"], "volumes": ["./job:/job:ro"], "env": {"TOKEN": secret, "N": 1}}
         return {"name": "inline", "containers": [{"name": "c1", "image": root} | job]}
 

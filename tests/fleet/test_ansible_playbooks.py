@@ -6,8 +6,6 @@ import pytest
 
 from tests.support.ansible_runs import Ansible, actions, changed, mode_variables, options_for, settled, thrice
 from tests.support.workloads import classified, container, output_of, vm, write_job
-from vnpu.host.machine import find_layout
-from vnpu.provision.images import ensure
 
 NAME = f"vnpu-test-{os.getpid()}"
 QUARTER = {"share": 25, "memory": "128MiB"}
@@ -16,11 +14,6 @@ QUARTER = {"share": 25, "memory": "128MiB"}
 @pytest.fixture(scope="module")
 def ansible(tmp_path_factory):
     return Ansible(tmp_path_factory.mktemp("ansible"))
-
-
-@pytest.fixture(scope="module")
-def images():
-    return ensure(find_layout().cache, print)
 
 
 def converge(ansible, host, playbook, variables):

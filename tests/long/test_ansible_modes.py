@@ -6,8 +6,6 @@ import pytest
 
 from tests.support.ansible_runs import Ansible, actions, changed, mode_variables
 from tests.support.workloads import classified, container, output_of, vm, write_job
-from vnpu.host.machine import find_layout
-from vnpu.provision.images import ensure
 
 pytestmark = pytest.mark.timeout(900)
 NAME = f"vnpu-test-{os.getpid()}"
@@ -20,8 +18,8 @@ def ansible(tmp_path_factory):
 
 
 @pytest.mark.parametrize("mode", ["vm", "vm_container", "passthrough_container"])
-def test_a_model_runs(ansible, host, mode):
-    images, playbook = ensure(find_layout().cache, print), f"vnpu.vnpu.{mode}"
+def test_a_model_runs(ansible, host, images, mode):
+    playbook = f"vnpu.vnpu.{mode}"
     write_job(host.folder / "job")
     variables = mode_variables(
         host,

@@ -7,22 +7,17 @@ import pytest
 from tests.support import workloads
 from tests.support.hot_plug import plug_and_unplug
 from tests.support.machine import card_spec, eventually
-from vnpu.host.machine import find_layout
 from vnpu.model.transports import TRANSPORTS
-from vnpu.provision import images
 
 VM = f"vnpu-test-plug-{os.getpid()}"
 
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_twenty_times_under_load(host, transport):
+def test_twenty_times_under_load(host, images, transport):
     workloads.write_job(host.folder / "job")
-    built, (own, plugged) = (
-        images.ensure(find_layout().cache, print),
-        ({"name": name, "card": "npu0", "share": 50, "memory": "256MiB"} for name in ("own", "plugged")),
-    )
-    guest = workloads.vm(built, VM, transport, slices=[own], files=["./job:/job"])
+    own, plugged = ({"name": name, "card": "npu0", "share": 50, "memory": "256MiB"} for name in ("own", "plugged"))
+    guest = workloads.vm(images, VM, transport, slices=[own], files=["./job:/job"])
     host.run("apply", host.spec({"cards": [card_spec()], "slices": [plugged], "vms": [guest]}))
 
     def calls():

@@ -62,6 +62,7 @@ def test_use_shows_in_the_slice_and_its_card(api, shared_host):
     assert (inner.state, inner.usage.sessions, inner.topology.cpus) == ("in-use", 1, (CARD_CPU,))
     assert api.resize_slice("inner", share=12.5).changes == (Change("update", "slice", "inner"),)
     assert (api.slice("inner").share, api.slice("inner").memory) == (12.5, inner.memory)
+    api.resize_slice("inner", share=50)
     session.close()
 
 

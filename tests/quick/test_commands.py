@@ -96,9 +96,10 @@ def test_exec_passes_on_streams_and_status(card, tmp_path):
         "import sys; from vnpu.runtime import InferenceSession as S;"
         "print(S('negate.onnx').run(None, {'x': [float(input())]})[0][0]); print('aside', file=sys.stderr); exit(7)"
     )
+    before = card.usage("b")["busy_seconds"]
     done = card.run("exec", "b", "--", sys.executable, "-c", program, status=7, input="4\n", cwd=tmp_path)
     assert (done.stdout, done.stderr) == ("-4.0\n", "aside\n")
-    assert card.usage("b")["busy_seconds"] > 0
+    assert card.usage("b")["busy_seconds"] > before
 
 
 def test_every_command_has_help():

@@ -1,4 +1,4 @@
-"""The demo itself runs in the vm tier."""
+"""The demo itself runs in the demo tier."""
 
 from vnpu.provision import demo, sample_model
 

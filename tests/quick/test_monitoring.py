@@ -115,18 +115,19 @@ def test_a_call_that_waits_behind_a_stopped_worker_counts_that_wait(card):
     assert seen / 2 < by_name(figures.between(*one.take()))["spare"]["latency_mean_seconds"] <= seen
 
 
-def test_no_total_goes_down_when_a_worker_is_killed_or_a_child_deleted(card):
-    api = Host(state_dir=card.layout.state)
+def test_no_total_goes_down_when_a_worker_is_killed_or_a_child_deleted(host):
+    host.card(idle=(10, "64MiB"))
+    api = Host(state_dir=host.layout.state)
     api.create_slice("child", parent="idle", share=100)
-    (session,) = spinners(card, "child")
-    worker, early = card.usage("child")["worker_pid"], totals(card)["child"]["busy_seconds"]
+    (session,) = spinners(host, "child")
+    worker, early = host.usage("child")["worker_pid"], totals(host)["child"]["busy_seconds"]
     session.run(None, {"rounds": np.array(models.rounds_for(0.1))})
     kill(worker)
-    eventually(lambda: totals(card)["child"]["worker_failures"] == 1)
-    before = totals(card)
+    eventually(lambda: totals(host)["child"]["worker_failures"] == 1)
+    before = totals(host)
     assert before["child"]["busy_seconds"] > early + 0.03 and before["idle"]["calls"] == 1
-    card.run("slice-delete", "child")
-    after = totals(card)
+    host.run("slice-delete", "child")
+    after = totals(host)
     assert all(
         after[name][key] >= before[name][key] > 0 for name in ("idle", "npu0") for key in ("busy_seconds", "calls")
     )
@@ -188,19 +189,20 @@ def test_the_store_stays_bounded(card):
     assert len(one.samples) == 120
 
 
-def test_a_slice_is_measured_when_asked_and_that_lasts_until_it_is_resized(card, monkeypatch):
+def test_a_slice_is_measured_when_asked_and_that_lasts_until_it_is_resized(host, monkeypatch):
     from vnpu.manager import reports
     from vnpu.monitor import capability
 
     monkeypatch.setattr(capability, "_SECONDS", 0.05)
-    assert card.json("slice-info", "spare")["measured"] is None
-    manager = Target.of(None, card.layout.state, None, None).manager()
+    host.card(spare=(40, "256MiB"))
+    assert host.json("slice-info", "spare")["measured"] is None
+    manager = Target.of(None, host.layout.state, None, None).manager()
     found = capability.measure(manager, reports.one(reports.slices(manager), "slice", "spare"))
     assert {"float32", "int8"} <= set(found["precisions"]) and 1e7 < found["flops"] < 1e13
     assert min(found["upload_bytes_per_second"], found["download_bytes_per_second"]) > 1e6
-    assert card.json("slice-info", "spare")["measured"] == found
-    card.run("slice-resize", "spare", "--share", 39)
-    assert "add --measure" in card.run("slice-info", "spare").stdout
+    assert host.json("slice-info", "spare")["measured"] == found
+    host.run("slice-resize", "spare", "--share", 39)
+    assert "add --measure" in host.run("slice-info", "spare").stdout
 
 
 @given(st.lists(st.integers(0, 1 << 47), min_size=1, max_size=50), st.sampled_from([0.5, 0.95, 0.99]))

@@ -10,7 +10,6 @@ import pytest
 from onnx import TensorProto, helper
 
 from tests.support import models
-from tests.support.machine import eventually
 from tests.support.monitoring import HOSTILE, busy, spinners
 from vnpu.monitor import profile, recording
 from vnpu.monitor.recording import Operator, Recording, Request
@@ -67,12 +66,11 @@ def test_the_timeline_has_calls_turns_and_operators_and_the_tenant_loses_nothing
     assert (list(output.iterdir()), output.stat().st_mode & 0o777) == ([], 0o500)
 
 
-def test_a_slice_without_room_to_load_a_model_twice_keeps_the_one_that_it_has(card):
-    eventually(lambda: card.usage("a")["sessions"] == 0)
-    card.run("slice-resize", "a", "--memory", "100MiB")
-    session, x = card.session("a", models.layers(7, 1024)), np.ones((1, 1024), np.float32)
+def test_a_slice_without_room_to_load_a_model_twice_keeps_the_one_that_it_has(host):
+    host.card(a=(40, "100MiB"))
+    session, x = host.session("a", models.layers(7, 1024)), np.ones((1, 1024), np.float32)
     ballast = [session.upload(np.ones(8 << 20, np.uint8)) for _ in range(5)]
-    printed, _ = while_profiled(card, lambda: session.run(None, {"x": x}))
+    printed, _ = while_profiled(host, lambda: session.run(None, {"x": x}))
     assert "lacks the memory" in printed and ballast[0].numpy().all()
 
 

@@ -86,9 +86,10 @@ def test_calls_never_see_half_of_a_swap(card):
 
 
 def test_the_readmes_example_runs_on_its_slice(card):
+    before = card.usage("a")["busy_seconds"]
     printed = card.run("exec", "a", "--", sys.executable, CHECKOUT / "examples/infer.py").stdout
     assert printed == "[[7.0, 10.0], [15.0, 22.0]]\n"
-    assert card.json("slice-info", "a")["usage"]["busy_seconds"] > 0
+    assert card.usage("a")["busy_seconds"] > before
 
 
 def test_a_network_is_trained_on_a_slice(card):

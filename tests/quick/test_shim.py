@@ -76,9 +76,10 @@ def test_an_unmodified_program_runs_on_its_slices(card):
     direct = subprocess.run(
         [sys.executable, "-c", PROGRAM], capture_output=True, text=True, cwd=card.folder, check=True
     )
+    before = {name: card.usage(name)["busy_seconds"] for name in "ab"}
     assert card.run("exec", "a,b", "--", sys.executable, "-c", PROGRAM, cwd=card.folder).stdout == direct.stdout
     assert direct.stdout.endswith("NoSuchFile\n")
-    assert all(card.usage(name)["busy_seconds"] > 0 for name in "ab")
+    assert all(card.usage(name)["busy_seconds"] > before[name] for name in "ab")
 
 
 @pytest.mark.parametrize(("setting", "is_real"), [("1", False), ("0", True)])

@@ -24,25 +24,26 @@ def about(host, name="mine", **how):
     return slice_info(str(host.socket(name)), **how)
 
 
-def test_a_tenant_learns_nothing_of_its_neighbours(card):
-    api, before = Host(state_dir=card.layout.state), about(card)
+def test_a_tenant_learns_nothing_of_its_neighbours(host):
+    host.card(mine=(25, "256MiB"), neighbour=(50, "256MiB"))
+    api, before = Host(state_dir=host.layout.state), about(host)
     assert before["specification"].items() >= {"share": 25, "memory": 256 << 20, "engine": "cpu", "cores": 1}.items()
     assert (before["name"], before["state"], before["topology"]["card"]) == ("mine", "available", "npu0")
     assert api.slice("mine").usage.memory_used == 0  # Asking started no worker.
     assert "neighbour" not in json.dumps(before)
 
-    session = card.session("neighbour", NEGATE)
+    session = host.session("neighbour", NEGATE)
     assert_works(session)
-    busy = about(card, "neighbour")
+    busy = about(host, "neighbour")
     assert (busy["state"], busy["usage"]["sessions"]) == ("in-use", 1) and busy["usage"]["busy_seconds"] > 0
     api.resize_slice("neighbour", share=60, priority="high")
     api.create_slice("third", share=10)
-    assert about(card) == before
+    assert about(host) == before
 
-    kill(card.usage("neighbour")["worker_pid"])
-    eventually(lambda: about(card, "neighbour")["faults"]["worker_failures"] == 1)
-    assert about(card, "neighbour")["faults"]["last_failure"] == "killed by signal 9"
-    assert about(card) == before
+    kill(host.usage("neighbour")["worker_pid"])
+    eventually(lambda: about(host, "neighbour")["faults"]["worker_failures"] == 1)
+    assert about(host, "neighbour")["faults"]["last_failure"] == "killed by signal 9"
+    assert about(host) == before
 
 
 def test_clients_that_never_read_hold_nobody_up(card):

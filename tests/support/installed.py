@@ -70,11 +70,13 @@ def assert_demo_passes(vnpu, **options):
     assert_demo_left_nothing(vnpu, **options)
 
 
-def assert_demo_left_nothing(vnpu, **options):
+def assert_demo_left_nothing(vnpu, spared=(), **options):
+    """`spared` are processes of this installation that ran before the demo."""
+
     def printed(*command):
         return subprocess.run(command, capture_output=True, text=True, check=True, **options).stdout
 
     assert "vnpu-demo" not in printed(vnpu, "list", "--all")
-    assert processes_naming(str(Path(vnpu).parent)) == []
+    assert set(processes_naming(str(Path(vnpu).parent))) <= set(spared)
     assert "-batch" not in printed("podman", "ps", "--all")
     assert not (Path(json.loads(printed(vnpu, "guest-image", "--json"))["image"]).parents[1] / "demo").exists()

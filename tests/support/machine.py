@@ -14,6 +14,7 @@ from pathlib import Path
 import yaml
 
 from vnpu.host.machine import default_uri, find_layout
+from vnpu.ledger.store import Ledger
 from vnpu.manager import Manager
 from vnpu.runtime import InferenceSession
 
@@ -99,6 +100,10 @@ class TestHost:
 
     def usage(self, name):
         return self.json("slice-info", name)["usage"]
+
+    def records(self):
+        with contextlib.closing(Ledger(self.layout.state, writable=False)) as ledger:
+            return {key: resource.record for key, resource in ledger.resources().items()}
 
     def delete_everything(self):
         manager = Manager(self.layout, default_uri())

@@ -1,5 +1,6 @@
 """Programs that tests run in containers and guests, and the means to check what they print."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -90,6 +91,20 @@ def run_podman(*arguments, check=True):
     done = subprocess.run(command, capture_output=True, text=True)
     assert not check or done.returncode == 0, done.stderr
     return done.stdout
+
+
+@contextlib.contextmanager
+def imported(images, folder, *tar_options):
+    """A user's image in podman's store, with a command, a user and a PYTHONPATH of its own."""
+    name, tarball = f"localhost/vnpu-test-{os.getpid()}-{folder.name}", folder / "root.tar"
+    subprocess.run(["tar", "-cf", tarball, *tar_options, "--directory", images.container_root, "."], check=True)
+    changes = ['CMD ["python3", "/job/classify.py"]', "ENV PYTHONPATH=/own/lib", "ENV PATH=/usr/bin", "USER 1234"]
+    run_podman("import", *(f"--change={change}" for change in changes), tarball, name)
+    tarball.unlink()
+    try:
+        yield name
+    finally:
+        run_podman("rmi", name)
 
 
 def container(images, name, program, wanted, **more):

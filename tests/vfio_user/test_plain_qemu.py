@@ -13,7 +13,7 @@ from tests.support import initramfs, models
 from tests.support.machine import CHECKOUT
 from tests.support.played_qemu import served
 from vnpu.host.machine import find_layout
-from vnpu.provision import images, private_qemu, sample_model
+from vnpu.provision import private_qemu, sample_model
 
 FOLDER = CHECKOUT / "qemu-devices"
 INIT = """#!/busybox sh
@@ -28,7 +28,7 @@ run /negate.onnx y float32 786432 < /large
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("transport", "device"), [("vfio-user", "vfio-user-pci"), ("ivshmem", "ivshmem-doorbell")])
-def test_the_c_driver_runs_a_model(host, transport, device):
+def test_the_c_driver_runs_a_model(host, images, transport, device):
     tree, image = host.folder / "tree", sample_model.images(3)
     large = np.arange(786432, dtype="float32")
     (tree / "sys").mkdir(parents=True)
@@ -39,7 +39,7 @@ def test_the_c_driver_runs_a_model(host, transport, device):
     shutil.copy(shutil.which("busybox"), tree)
     subprocess.run(["gcc", "-std=c11", "-O2", "-static", "-o", tree / "vnpu-run", FOLDER / "vnpu-run.c"], check=True)
     initramfs.pack(tree, host.folder / "initrd")
-    shutil.copy(images.ensure(find_layout().cache, print).kernel, host.folder)
+    shutil.copy(images.kernel, host.folder)
     (command,) = (
         block for block in re.findall(r"```sh\n(.*?)```", (FOLDER / "README.md").read_text(), re.S) if device in block
     )

@@ -5,10 +5,16 @@ import os
 import pytest
 
 from tests.support.machine import eventually, kill
-from tests.support.workloads import classified, container, output_of, run_podman, write_job
+from tests.support.workloads import classified, container, imported, output_of, run_podman, write_job
 from vnpu.runtimes import podman
 
 QUARTER = {"card": "npu0", "share": 25, "memory": "128MiB"}
+
+
+@pytest.fixture(scope="module")
+def own_image(images, tmp_path_factory):
+    with imported(images, tmp_path_factory.mktemp("whole")) as name:
+        yield name
 
 
 @pytest.fixture
