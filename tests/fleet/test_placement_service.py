@@ -84,6 +84,7 @@ def fleet(whole_fleet):
     if names := whole_fleet.servers():
         whole_fleet.desk.run("server-delete", *names)
     assert whole_fleet.placement.used() == {}
+    assert not any(host.json("fleet-publish", "--dry-run")["changed"] for host in whole_fleet.hosts)
 
 
 def test_concurrent_creates_fill_both_hosts_and_claim_nothing_twice(fleet):
@@ -161,7 +162,9 @@ def test_a_class_that_only_one_host_defines_leads_there(fleet):
         "No host of the fleet has an image"
         in fleet.desk.run("server-create", "e", "--image", "no", "--flavor", "half", status=3).stderr
     )
+    fleet.desk.run("server-delete", "c")
     fleet.configure(fleet.beta)
+    fleet.beta.run("fleet-publish")
 
 
 def start_held_up(fleet):

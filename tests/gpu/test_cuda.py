@@ -64,9 +64,15 @@ def test_the_memory_limit_is_for_the_whole_slice(card):
     assert_works(card.session("a", NEGATE))
 
 
-@pytest.mark.parametrize("policy", ["fixed", "weighted"])
+@pytest.fixture(params=["fixed", "weighted"])
+def policy(card, request):
+    before = card.json("card-info", "npu0")["policy"]
+    card.run("card-set", "npu0", "--policy", request.param)
+    yield request.param
+    card.run("card-set", "npu0", "--policy", before)
+
+
 def test_one_to_nine_holds(card, policy):
-    card.run("card-set", "npu0", "--policy", policy)
     sessions = [card.session(name, models.layers(24, 1024)) for name in "ab"]
     feeds = [{"x": session.upload(np.zeros((16384, 1024), np.float32))} for session in sessions]
     for session, feed in zip(sessions, feeds, strict=True):
