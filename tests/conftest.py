@@ -26,6 +26,8 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
+    # The shared guest runs until the session ends, and would take a CPU from any guest booted after it.
+    items.sort(key=lambda item: item.path.parent.name == "guest")
     for item in items:
         if item.path.parent.name in SLOW_TIERS and item.get_closest_marker("timeout") is None:
             item.add_marker(pytest.mark.timeout(900))

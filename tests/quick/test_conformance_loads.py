@@ -134,7 +134,7 @@ def test_the_patterns_of_arrival():
     assert arrivals.orders_of("mixed", "offline", KINDS[:1], settings) == []
 
 
-def test_a_simulated_period_worked_by_hand(shared_host):
+def test_a_simulated_period_worked_by_hand(host):
     """Two halves run from 0 to 4 and a third from 4 to 6. Of two whole cards at 8, one is placed by 10."""
     half, whole = KINDS[0], Kind("vgg16", "inference", 1000, 1, 9, 10)
     huge = whole._replace(model="huge")
@@ -143,9 +143,9 @@ def test_a_simulated_period_worked_by_hand(shared_host):
     def request_of(order):
         return Request((Need(order.kind.share, 1 << 40 if order.kind == huge else None),))
 
-    shared_host.card()
-    host = Manager(shared_host.layout, dry_run=True).observe(ask_libvirt=False)
-    row = scheduling.row_of(scheduling.simulate(host, orders, request_of, 10))
+    host.card()
+    observed = Manager(host.layout, dry_run=True).observe(ask_libvirt=False)
+    row = scheduling.row_of(scheduling.simulate(observed, orders, request_of, 10))
     assert row["timeline"] == pytest.approx([*[0.8] * 4, 0.4, 0.4, 0, 0, 0.9, 0.9])
     assert [row[key] for key in ("requests", "holdable_requests", "placed", "finished")] == [6, 5, 4, 3]
     assert (row["success_rate"], row["mean_wait_seconds"]) == (4 / 5, 3 / 4)

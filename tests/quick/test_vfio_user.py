@@ -209,6 +209,7 @@ class MappedClient:
 
 
 def test_a_queue_in_scattered_pages_works_with_one_descriptor_and_one_mapping(shared_host, port, qemu):
+    qemu.link.reset()  # It returns once the port has cleared up after the last guest.
     before = len(holdings(port[0].pid)[0])
     first, second = MappedClient(qemu, 1, FIRST), MappedClient(qemu, 2, SECOND)
     assert first.works() and second.works()
