@@ -127,7 +127,7 @@ class Lab:
 
     def pytest(self, *arguments):
         """Shuffled, as outside, but by the plugin that Debian has."""
-        options = "-v -p no:cacheprovider -o markers=long --random-order-seed=1"
+        options = "-v -o markers=long --random-order-seed=1"
         return self.run(f"cd /opt/vnpu/tests && python3 -m pytest {options} {shlex.join(arguments)}")
 
 
