@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -190,7 +191,8 @@ def test_a_daemon_that_died_while_starting_a_task_leaks_nothing_and_runs_it_once
         manager, name = rig.target.manager(), task.slice_name("0")
         with contextlib.closing(manager.ledger):
             manager.apply(Spec(task.origin, slices=(SliceSpec(name),)))
-        store.change(task, state=state, slices=(Held("0", name, "npu0", 1000, MIB),) * (state == "running"))
+        slices = (Held("0", name, "npu0", 1000, MIB),) * (state == "running")
+        store.change(task, state=state, slices=slices, ended=time.time() if state == "cancelled" else None)
     rig.ended(task.id)
     eventually(lambda: not rig.slices())
     assert rig.output(task.id) == "ran\n" * (state != "cancelled")
