@@ -3,7 +3,7 @@
 import json
 import os
 
-from tests.support.machine import CARD_CPU, eventually, processes_naming
+from tests.support.machine import CARD_CPU, affinities, eventually
 from tests.support.workloads import classified
 
 
@@ -36,5 +36,4 @@ class Guest:
         return self.host.run("container-logs", "steady").stdout.splitlines()
 
     def assert_keeps_off_the_cards_cpu(self):
-        (qemu,) = processes_naming(f"guest={self.name},")
-        assert not any(CARD_CPU in os.sched_getaffinity(int(thread)) for thread in os.listdir(f"/proc/{qemu}/task"))
+        assert not any(CARD_CPU in cpus for cpus in affinities(self.name))

@@ -55,6 +55,12 @@ def processes_naming(text):
     return found
 
 
+def affinities(vm):
+    """The sets of CPUs that the threads of a VM's QEMU may run on."""
+    (qemu,) = processes_naming(f"guest={vm},")
+    return {frozenset(os.sched_getaffinity(int(thread))) for thread in os.listdir(f"/proc/{qemu}/task")}
+
+
 def traces_of(layout):
     """Every process, file and cgroup that carries a state folder's id."""
     files = [layout.run] if layout.run.exists() else []

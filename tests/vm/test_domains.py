@@ -11,7 +11,7 @@ from lxml import etree
 
 from tests.support import crash_matrix, examples, samples, sysfs_tree
 from tests.support.imagined import built, foreign, pins, plan, with_domain, xml_of
-from tests.support.machine import CARD_CPU, processes_naming
+from tests.support.machine import CARD_CPU, affinities
 from vnpu.host.machine import default_uri
 from vnpu.host.spec_file import load_spec
 from vnpu.manager import Manager, placement
@@ -49,11 +49,6 @@ def defined(text):
 def slice_row(host, name="a"):
     row = host.json("slice-info", name)
     return row["owner"], row["state"], row["topology"]["attachment"]
-
-
-def affinities(domain):
-    (qemu,) = processes_naming(f"guest={domain.name()},")
-    return {frozenset(os.sched_getaffinity(int(thread))) for thread in os.listdir(f"/proc/{qemu}/task")}
 
 
 def as_ours(text):
@@ -130,7 +125,7 @@ def test_an_existing_domain_is_edited_and_given_back_whole(host, machine):
         assert "passwd='secret'" in domain.XMLDesc(SECRETS) and domain.maxMemory() == 256 << 10
         assert b"secret" not in (host.layout.state / "ledger.sqlite").read_bytes()
         domain.create()
-        assert not any(CARD_CPU in cpus for cpus in affinities(domain))
+        assert not any(CARD_CPU in cpus for cpus in affinities(VM))
         domain.destroy()
         host.run("delete", spec)
         assert domain.XMLDesc(SECRETS) == original
@@ -184,9 +179,9 @@ def test_check_mends_a_running_domain_and_release_undoes_it(host):
         domain.create()
         assert f"pinned to CPU {CARD_CPU}, which the card 'npu0' has" in host.run("check", VM, status=1).stdout
         assert host.json("check", VM, "--fix")["findings"] == []
-        assert not any(CARD_CPU in cpus for cpus in affinities(domain))
+        assert not any(CARD_CPU in cpus for cpus in affinities(VM))
         host.run("release", VM)
-        assert domain.XMLDesc(SECRETS) == original and {CARD_CPU} in affinities(domain)
+        assert domain.XMLDesc(SECRETS) == original and {CARD_CPU} in affinities(VM)
 
 
 def test_virshs_commands_work_on_someone_elses_domain(host):
@@ -195,7 +190,7 @@ def test_virshs_commands_work_on_someone_elses_domain(host):
         assert "belongs to the card" in host.run("vcpupin", VM, 0, CARD_CPU, status=4).stderr
         host.run("setvcpus", VM, 2, "--live")
         host.run("vcpupin", VM, 1, OTHER_CPU)
-        assert host.json("vcpupin", VM, 1) == [{"vcpu": 1, "cpus": [OTHER_CPU]}] and {OTHER_CPU} in affinities(domain)
+        assert host.json("vcpupin", VM, 1) == [{"vcpu": 1, "cpus": [OTHER_CPU]}] and {OTHER_CPU} in affinities(VM)
         for text in (domain.XMLDesc(), domain.XMLDesc(SECRETS)):
             assert (facts.read(text).enabled, facts.read(text).pins, facts.read(text).is_marked) == (
                 (0, 1),
