@@ -153,6 +153,17 @@ def test_each_qemu_gets_a_clean_window_and_a_second_is_turned_away(card, plug):
     assert (card.layout.port_folder("held") / "ivshmem.sock").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.parametrize("arrives", [True, False])
+def test_an_agent_relies_only_on_an_interrupt_that_has_arrived(plug, arrives):
+    silent = os.eventfd(0)
+    with plug() as guest:
+        offered = guest.interrupt = guest.interrupt if arrives else silent
+        guest.link.start()
+        assert guest.interrupt == (offered if arrives else None)
+        assert guest.link.call("status")["memory"] == 256 * MIB
+    os.close(silent)
+
+
 def test_an_agent_refuses_a_device_that_is_too_new(plug):
     with plug() as guest, pytest.raises(NotReady, match="guest package"):
         Link(guest, guest.link.window.identity._replace(oldest_version=3, newest_version=4))

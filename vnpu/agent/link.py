@@ -1,5 +1,6 @@
 """The guest's end of the control queue."""
 
+import logging
 import os
 import select
 import time
@@ -13,9 +14,11 @@ from vnpu.wire.documents import Document
 from vnpu.wire.messages import Receiver, Sender
 from vnpu.wire.window import CONTROL_QUEUE, Identity, Session, Window
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 _PATIENCE = 20.0
 _NAP = 0.002
+_INTERRUPT_PATIENCE = 2.0
 
 
 class LinkDown(NotReady):
@@ -34,6 +37,17 @@ class Link:
         self._device = device
         self.window = Window(device.window, identity)
         self.up = False
+
+    def start(self) -> None:
+        """Reset, and rely on the interrupt only if the grant raises it. A hypervisor can drop it without a word."""
+        interrupt, self._device.interrupt = self._device.interrupt, None
+        self.reset()
+        if interrupt is None:
+            return
+        if select.select([interrupt], [], [], _INTERRUPT_PATIENCE)[0]:
+            self._device.interrupt = interrupt
+        else:
+            log.warning("The interrupt of the vNPU '%s' does not arrive, so it is polled.", self.window.identity.name)
 
     def reset(self) -> None:
         """Have the port close every queue and drop every lease, whoever made them."""

@@ -21,10 +21,11 @@ _DEVICE_GET_REGION_INFO, _DEVICE_SET_IRQS = 0x3B6C, 0x3B6E
 _TYPE1V2_IOMMU, _REQUEST_INDEX = 3, 4
 _TRIGGER_EVENTFD = 1 << 2 | 1 << 5
 _REGION_INFO, _IRQ_SET = struct.Struct("IIIIQQ"), struct.Struct("IIIIIi")
+_INTERRUPT_ADDRESS = 0xFEE00000
 
 
 class _Vfio(NamedTuple):
-    interrupt: int
+    interrupt: int | None
     recall: int  # Readable when the kernel wants the device back, to unplug it.
     dma: DmaSpace
 
@@ -106,6 +107,14 @@ def _open_with_vfio(folder: Path) -> Device:
     command_at = region(pci.CONFIG_REGION)[1] + pci.COMMAND
     # An interrupt, too, is a write by the device.
     os.pwrite(device, bytes([os.pread(device, 1, command_at)[0] | pci.MEMORY_ENABLED | pci.BUS_MASTER]), command_at)
-    interrupt = event(pci.MSIX_INDEX if vnpu_devices.transport_of(folder) == transports.IVSHMEM else pci.MSI_INDEX)
+    is_ivshmem = vnpu_devices.transport_of(folder) == transports.IVSHMEM
+    if is_ivshmem:
+        # Under KVM, QEMU routes the vector as MSI-X is enabled, which Linux does before it fills the table.
+        # An IOMMU refuses the address 0 that is there until then, and QEMU never tries again.
+        with contextlib.suppress(OSError), mapped(pci.MSIX_BAR) as table, memoryview(table).cast("I") as entry:
+            entry[0] = _INTERRUPT_ADDRESS
+    interrupt = None
+    with contextlib.suppress(OSError):  # A kernel may have MSI off.
+        interrupt = event(pci.MSIX_INDEX if is_ivshmem else pci.MSI_INDEX)
     vfio = _Vfio(interrupt, event(_REQUEST_INDEX), DmaSpace(container))
     return Device(folder, mapped(pci.REGISTER_BAR), mapped(pci.WINDOW_BAR), vfio)
