@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.ansible_root import OFFLINE, PACKAGE, reboot_notice, throwaway_root
 from tests.support.ansible_runs import VNPU, Ansible, changed
+from tests.support.package_database import stanzas
 from vnpu import __version__
 
 pytestmark = pytest.mark.timeout(300)
@@ -41,7 +42,7 @@ def test_a_host(root):
     assert "install ok installed" in root.shell(f"dpkg --status {PACKAGE}")
     assert root.shell("cat /etc/vnpu/settings.yaml") == "strategy: spread"
     units = root.shell("cat /etc/systemd/system/multi-user.target.wants/vnpu-*.service")
-    assert units.count("ExecStart=/opt/vnpu-host/bin/python") == 2
+    assert units.count('ExecStart="/usr/bin/env" "/opt/vnpu-host/bin/python') == 2
 
     root.boot_with(options)
     again = root.apply("vnpu_host", variables | {"vnpu_host_reboot": True})
@@ -52,6 +53,26 @@ def test_a_host_refuses_a_bare_name_and_a_bad_page_size(root):
     refused = root.apply("vnpu_host", {"vnpu_host_source": "vnpu", "vnpu_host_huge_pages": {"big": 1}}, status=2)[-1]
     named = [one["msg"].split()[0] for one in refused["results"] if one["failed"]]
     assert named == ["vnpu_host_source", "vnpu_host_huge_pages"]
+
+
+def test_a_host_with_an_old_python_is_refused_before_anything_is_installed(root):
+    variables = {"vnpu_host_source": "/source", "vnpu_host_python": "/bin/false", "vnpu_host_extra_packages": [PACKAGE]}
+    before = root.files()
+    refused = root.apply("vnpu_host", variables, status=2)[-1]
+    assert [one["msg"].split(". ")[0] for one in refused["results"] if one["failed"]] == [
+        "/bin/false is older than 3.11"
+    ]
+    assert root.files() == before
+
+
+@pytest.mark.parametrize(("relations", "status"), [(("Provides", "Conflicts"), 0), (("Conflicts",), 2)])
+def test_no_package_is_removed(root, relations, status):
+    """The first is how Docker's containerd.io stands to runc."""
+    theirs = stanzas({"theirs": dict.fromkeys(relations, f"other, {PACKAGE}")}, Maintainer="none", Description="none")
+    root.write("/srv/theirs/DEBIAN/control", theirs)
+    root.shell("cd /srv; chmod -R go+rX theirs; dpkg-deb --build theirs; dpkg --install theirs.deb")
+    root.apply("vnpu_packages", {"vnpu_packages_names": ["bash", PACKAGE]}, status=status)
+    assert "install ok installed" in root.shell("dpkg --status theirs")
 
 
 def test_a_guest(root):

@@ -2,7 +2,6 @@
 vnpu_host_source_on_controller: false
 vnpu_host_git_version: HEAD
 vnpu_host_venv: /opt/vnpu-host
-vnpu_host_python: /usr/bin/python3
 vnpu_host_pip_arguments: []
 vnpu_host_extra_packages: []
 vnpu_host_iommu: true

@@ -21,9 +21,9 @@ argument_specs:
         type: str
         default: /opt/vnpu-host
       vnpu_host_python:
-        description: The Python that makes the environment, 3.11 or later.
+        description: The Python that makes the environment, 3.11 or later. The default is C(/usr/bin/python3), or on
+          Ubuntu 22.04 and Rocky 9 their C(python3.11).
         type: str
-        default: /usr/bin/python3
       vnpu_host_pip_arguments:
         description: More arguments for C(pip install), such as C(--no-index) and C(--find-links).
         type: list

@@ -1,7 +1,7 @@
 ---
 - name: Make the virtual environment
   ansible.builtin.command:
-    argv: ["{{ vnpu_host_python }}", -m, venv, "{{ vnpu_host_venv }}"]
+    argv: ["{{ vnpu_host_interpreter }}", -m, venv, "{{ vnpu_host_venv }}"]
     creates: "{{ vnpu_host_venv }}/bin/pip"
 
 - name: Copy the wheel from the controller

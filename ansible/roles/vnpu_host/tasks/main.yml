@@ -23,6 +23,9 @@
   loop_control:
     label: "{{ item.name }}"
 
+- name: Check the host
+  ansible.builtin.import_tasks: check.yml
+
 - name: Install the packages
   ansible.builtin.include_role:
     name: vnpu.vnpu.vnpu_packages
@@ -31,6 +34,14 @@
 
 - name: Install vnpu
   ansible.builtin.import_tasks: install.yml
+
+- name: Install the rules for AppArmor or SELinux
+  ansible.builtin.command:
+    argv: "{{ [vnpu_host_venv ~ '/bin/vnpu', 'install-rules', '--json'] + ['--dry-run'] * ansible_check_mode }}"
+  check_mode: false
+  register: vnpu_host_rules
+  changed_when: vnpu_host_rules.rc == 0 and (vnpu_host_rules.stdout | from_json).changed
+  when: not (ansible_check_mode and vnpu_host_outdated)
 
 - name: Write the host's settings
   when: vnpu_host_settings is defined

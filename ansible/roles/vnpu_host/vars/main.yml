@@ -1,7 +1,12 @@
 ---
+vnpu_host_is_jammy: "{{ ansible_facts.distribution_release == 'jammy' }}"
+vnpu_host_is_el9: "{{ ansible_facts.os_family == 'RedHat' and ansible_facts.distribution_major_version == '9' }}"
+# Their own python3 is too old.
+vnpu_host_python_package: "{{ 'python3.11' if vnpu_host_is_jammy or vnpu_host_is_el9 else 'python3' }}"
+vnpu_host_interpreter: "{{ vnpu_host_python | default('/usr/bin/' ~ vnpu_host_python_package) }}"
 vnpu_host_family_packages:
   Debian:
-    - "{{ 'qemu-system-arm' if ansible_facts.architecture == 'aarch64' else 'qemu-system-x86' }}"
+    - "{{ ['qemu-system-arm', 'ipxe-qemu'] if ansible_facts.architecture == 'aarch64' else 'qemu-system-x86' }}"
     - "{{ 'qemu-efi-aarch64' if ansible_facts.architecture == 'aarch64' else 'ovmf' }}"
     - qemu-utils
     - libvirt-daemon-system
@@ -10,7 +15,7 @@ vnpu_host_family_packages:
     - libvirt-dev
     - podman
     - runc
-    - netavark
+    - "{{ [] if vnpu_host_is_jammy else ['netavark', 'passt'] }}"
     - iptables
     - dnsmasq-base
     - slirp4netns
@@ -20,8 +25,9 @@ vnpu_host_family_packages:
     - libseccomp2
     - squashfs-tools
     - xorriso
-    - python3-venv
-    - python3-dev
+    - libstdc++6
+    - "{{ vnpu_host_python_package }}-venv"
+    - "{{ vnpu_host_python_package }}-dev"
     - gcc
     - libc6-dev
     - pkg-config
@@ -36,11 +42,11 @@ vnpu_host_family_packages:
     - libseccomp
     - squashfs-tools
     - xorriso
-    - python3-devel
+    - "{{ vnpu_host_python_package }}-devel"
     - gcc
     - pkgconf-pkg-config
 # Not the default of vnpu_host_packages, which Ansible would evaluate before the role has gathered its facts.
-vnpu_host_base_packages: "{{ vnpu_host_packages | default(vnpu_host_family_packages.get(ansible_facts.os_family)) }}"
+vnpu_host_base_packages: "{{ vnpu_host_packages | default(vnpu_host_family_packages.get(ansible_facts.os_family)) | flatten }}"
 vnpu_host_libvirt: "{{ 'virtqemud' if ansible_facts.os_family == 'RedHat' else 'libvirtd' }}"
 
 vnpu_host_from_wheel: "{{ vnpu_host_source.endswith('.whl') }}"
