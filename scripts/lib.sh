@@ -4,7 +4,10 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 pins=$root/tests/pins
+versioned_pythons=(python3.14 python3.13 python3.12 python3.11)
 export PATH=$venv/bin:$PATH:/usr/sbin:/sbin
+# shellcheck source=scripts/packages.sh
+. "$root/scripts/packages.sh"
 
 say() { printf '==> %s\n' "$*" >&2; }
 not_ready() { printf 'error: %s\n' "$*" >&2; exit 5; }
@@ -20,52 +23,46 @@ as_root() {
     fi
 }
 
-install_with_apt() {
-    local qemu=qemu-system-x86 package missing=()
-    [ "$(uname -m)" != aarch64 ] || qemu=qemu-system-arm
-    for package in "$qemu" qemu-utils libvirt-daemon-system libvirt-daemon-driver-qemu libvirt-clients libvirt-dev \
-        podman runc netavark iptables slirp4netns fuse-overlayfs uidmap bubblewrap libseccomp2 \
-        mmdebstrap debian-archive-keyring e2fsprogs squashfs-tools xorriso python3-venv python3-dev gcc pkg-config "$@"; do
-        dpkg-query --show --showformat='${Status}' "$package" 2> /dev/null | grep -q 'ok installed' ||
-            missing+=("$package")
-    done
-    [ ${#missing[@]} != 0 ] || return 0
-    # One unreachable third-party source is no reason to stop.
-    as_root apt-get update -qq || say "Some package lists could not be updated"
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}"
-}
-
-install_with_dnf() {
-    local package missing=()
-    for package in qemu-kvm qemu-img libvirt-daemon-kvm libvirt-client libvirt-devel podman bubblewrap libseccomp \
-        mmdebstrap debian-keyring e2fsprogs squashfs-tools xorriso python3-devel gcc pkgconf-pkg-config "$@"; do
-        rpm --query --whatprovides --quiet "$package" || missing+=("$package")
-    done
-    # Not strict: only the guest image needs mmdebstrap, and not every release has it.
-    [ ${#missing[@]} = 0 ] || as_root dnf install -y --setopt=strict=0 "${missing[@]}"
-}
-
-# Arguments: more packages, named alike by apt and dnf.
-install_packages() {
-    if [ -f /etc/debian_version ]; then
-        install_with_apt "$@"
-    elif command -v dnf > /dev/null; then
-        install_with_dnf "$@"
-    else
-        say "Neither apt nor dnf is here. Install what README.md lists; \`vnpu doctor\` names what is missing."
-    fi
-}
-
 find_python() {
     local python
-    # The system's own first: other users can read it, and its headers were just installed.
-    for python in /usr/bin/python3 python3 python3.14 python3.13 python3.12 python3.11; do
+    # The system's own first: other users can read it, and its headers come as a package.
+    for python in /usr/bin/python3 python3 "${versioned_pythons[@]}"; do
         if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2> /dev/null; then
-            echo "$python"
+            command -v "$python"
             return
         fi
     done
-    not_ready "vnpu needs Python 3.11 or later. Install it, then run this script again."
+    return 1
+}
+
+# Arguments: pairs of a folder, which need not exist yet, and the MiB that will be written to it.
+check_free_space() {
+    local folder device free
+    local -A needed
+    while [ $# != 0 ]; do
+        folder=$1
+        while [ ! -e "$folder" ]; do folder=$(dirname "$folder"); done
+        read -r free device < <(df --block-size=1M --output=avail,target "$folder" | tail -1)
+        needed[$device]=$((${needed[$device]:-0} + $2))
+        [ "$free" -ge "${needed[$device]}" ] ||
+            not_ready "Set-up needs ${needed[$device]} MiB on $device, which has $free MiB free. Make room there."
+        shift 2
+    done
+}
+
+# Argument: how many packages are to be installed.
+check_machine() {
+    local cache=${XDG_CACHE_HOME:-$HOME/.cache}/vnpu needs=()
+    [ "$(id -u)" != 0 ] || cache=/var/cache/vnpu
+    printf '%s\n' 5.11 "$(uname -r)" | sort --check=quiet --version-sort ||
+        not_ready "vnpu needs Linux 5.11 or later, and this is $(uname -r). Boot a newer kernel."
+    ! command -v unshare > /dev/null || unshare --user true 2> /dev/null ||
+        not_ready "vnpu's sandbox needs user namespaces, which this user cannot make. Set the sysctls" \
+            "user.max_user_namespaces above 0 and, where it exists, kernel.unprivileged_userns_clone to 1."
+    needs+=(/usr $(($1 * 50)))
+    [ -d "$venv" ] || needs+=("$venv" 600)
+    compgen -G "$cache/images-*" > /dev/null || needs+=("$cache" 2000 "${TMPDIR:-/tmp}" 1000)
+    check_free_space "${needs[@]}"
 }
 
 # Arguments: an environment, the stamp of this install, what the stamp should say, then pip's arguments.
@@ -74,7 +71,7 @@ install_once() {
     shift 3
     [ "$(cat "$stamp" 2> /dev/null)" != "$wanted" ] || return 0
     say "Installing into $folder"
-    python=$(find_python)
+    python=$(find_python) || not_ready "vnpu needs Python 3.11 or later. Install it, then run this script again."
     [ -x "$folder/bin/pip" ] || "$python" -m venv "$folder"
     "$folder/bin/pip" install --quiet "$@" >&2
     echo "$wanted" > "$stamp"
@@ -95,6 +92,26 @@ make_pinned_venv() {
         --editable "${root}[$1]"
     cp "$root/pyproject.toml" "$venv/installed"  # So make_venv has nothing to install.
     make_venv
+}
+
+install_security_rules() {
+    vnpu install-rules --dry-run --json | grep -q '"changed": true' || return 0
+    as_root env PYTHONDONTWRITEBYTECODE=1 "$venv/bin/vnpu" install-rules
+}
+
+# Arguments: a command. It runs as this user, in the group that may open /dev/kvm.
+with_kvm() {
+    local user
+    user=$(id -un)
+    if [ -w /dev/kvm ] || [ "$(stat --format=%G:%a /dev/kvm 2> /dev/null)" != kvm:660 ] ||
+        ! command -v sudo > /dev/null; then
+        "$@"
+        return
+    fi
+    [[ " $(id -Gn "$user") " = *" kvm "* ]] || as_root usermod --append --groups kvm "$user"
+    # A new group counts only from the next login. sudo lowers the limit on core files, and libvirt then starts no VM.
+    sudo --preserve-env prlimit --core=0:unlimited setpriv --reuid="$user" --regid="$(id -g)" --init-groups \
+        env HOME="$HOME" USER="$user" LOGNAME="$user" "$@"
 }
 
 start_libvirtd_directly() {

@@ -16,7 +16,7 @@ from tests.support.rig import Rig  # noqa: E402
 from vnpu.host.machine import find_layout  # noqa: E402
 from vnpu.provision.images import ensure  # noqa: E402
 
-SLOW_TIERS = ("demo", "guest", "vm", "fleet")
+SLOW_TIERS = {"demo": 900, "guest": 900, "vm": 900, "fleet": 900, "kvm": 3600}  # Seconds for a test.
 
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.parent.name == "guest")
     for item in items:
         if item.path.parent.name in SLOW_TIERS and item.get_closest_marker("timeout") is None:
-            item.add_marker(pytest.mark.timeout(900))
+            item.add_marker(pytest.mark.timeout(SLOW_TIERS[item.path.parent.name]))
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,10 @@
-"""The lab's image, and a private QEMU that is new enough to emulate a NIC with VFs. Both are built once."""
+"""The lab's image. It is built once."""
 
 import shlex
 from pathlib import Path
 
 from vnpu.host.machine import find_layout
-from vnpu.provision import images, private_qemu
+from vnpu.provision import images
 
 FILES = Path(__file__).with_name("image")
 PACKAGES = (
@@ -25,8 +25,3 @@ def image():
 
     recipe = [PACKAGES, *(file.read_text() for file in sorted(FILES.iterdir()))]
     return images.cached(find_layout().cache, "lab", recipe, build)
-
-
-def qemu():
-    """Not 10.0: without KVM it can lose one vCPU's write to its APIC while another probes PCI, and the boot hangs."""
-    return [private_qemu.ensure(find_layout().cache, print, "x86_64")]

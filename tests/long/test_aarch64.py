@@ -1,4 +1,4 @@
-"""An emulated ARM guest, on both transports."""
+"""An emulated ARM guest, on both transports, and an emulated ARM host's KVM."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import initramfs, workloads
 from tests.support.machine import card_spec
+from vnpu.host import kvm
 from vnpu.host.machine import find_layout
 from vnpu.provision import images, private_qemu
 
@@ -28,6 +29,11 @@ depmod
 modprobe -a virtio_pci virtio_blk virtio_console virtio-rng loop squashfs
 until port=$(grep -l org.qemu.guest_agent.0 /sys/class/virtio-ports/*/name); do sleep 1; done
 qemu-ga --statedir /run --path "/dev/$(basename "$(dirname "$port")")"
+"""
+ASK = """#!/bin/busybox sh
+/bin/busybox mount -t devtmpfs devtmpfs /dev
+PYTHONPATH=/ /usr/bin/python3 -c 'import kvm; kvm.try_vm(); print("lacks:", kvm.lacks_s2fwb())'
+/bin/busybox reboot -f
 """
 
 
@@ -50,10 +56,32 @@ def build(work, _):
     subprocess.run(["qemu-img", "create", "-q", "-f", "qcow2", work / "empty.qcow2", "1M"], check=True)
 
 
+@pytest.fixture(scope="module")
+def built():
+    return images.cached(find_layout().cache, "arm-guest", [PACKAGES, INIT, *MODULES], build)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("cpu", "lacks"), [("cortex-a57", True), ("neoverse-n2", False)])
+def test_an_arm_host_is_asked_for_s2fwb(built, tmp_path, cpu, lacks):
+    """The guest plays the host here: QEMU emulates EL2, so its kernel has KVM."""
+    (tmp_path / "more").mkdir()
+    shutil.copy(kvm.__file__, tmp_path / "more")
+    (tmp_path / "more/ask").write_text(ASK)
+    (tmp_path / "more/ask").chmod(0o755)
+    initramfs.pack(tmp_path / "more", tmp_path / "added")
+    first = (built / "initrd").read_bytes()
+    (tmp_path / "initrd").write_bytes(first + bytes(-len(first) % 4) + (tmp_path / "added").read_bytes())
+    machine = f"-machine virt,virtualization=on,gic-version=3 -cpu {cpu} -m 1536 -nographic -nic none -no-reboot"
+    boot = ["-kernel", built / "kernel", "-initrd", tmp_path / "initrd", "-append", "quiet rdinit=/ask panic=-1"]
+    qemu = private_qemu.ensure(find_layout().cache, print, "aarch64")
+    console = subprocess.check_output([qemu, *machine.split(), *boot], stdin=subprocess.DEVNULL, text=True)
+    assert f"lacks: {lacks}" in console
+
+
 @pytest.mark.timeout(1800)
-def test_a_model_runs_in_an_arm_guest(host):
+def test_a_model_runs_in_an_arm_guest(host, built):
     cache = find_layout().cache
-    built = images.cached(cache, "arm-guest", [PACKAGES, INIT, *MODULES], build)
     workloads.write_job(host.folder / "job")
     own, lent = ({"name": name, "card": "npu0", "share": 50, "memory": "256MiB"} for name in ("own", "lent"))
     guest = {

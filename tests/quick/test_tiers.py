@@ -14,8 +14,8 @@ LIBRARY = """
 root=$HOME venv=$HOME pins=$HOME
 say() { echo "$*" >&2; }
 called() { echo "$*"; [[ "$*" != ${FAILING:-} ]]; }
-for name in install_packages make_pinned_venv install_once start_libvirt vnpu pip python pytest ruff mypy \\
-    lint-imports nvidia-smi; do
+for name in install_packages make_pinned_venv install_once install_security_rules start_libvirt vnpu pip python \\
+    pytest ruff mypy lint-imports nvidia-smi; do
     eval "$name() { called $name \\"\\$@\\"; }"
 done
 """

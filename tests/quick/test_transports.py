@@ -20,7 +20,7 @@ from vnpu.planner.draft import Draft
 from vnpu.render import edit, qemu_devices
 
 CARD = {"name": "npu0", "emulated": {"cpus": "3", "memory": "1G"}}
-SPARE = [{"name": name, "card": "npu0", "share": 10} for name in ("b", "c", "d", "e")]
+SPARE = [{"name": name, "card": "npu0", "share": 10} for name in "bcdef"]
 OLD = after({"cards": [CARD], "slices": SPARE})
 
 
@@ -98,7 +98,26 @@ def test_what_cannot_be_had_is_refused():
         change(
             with_domain(NEW, foreign(devices="<emulator>/old</emulator>")), vm_changes.attach, "b", False, "vfio-user"
         )
-    assert "apparmor" in plan(vm(transport="vfio-user"), with_qemu(NEW, "/new", confinement="apparmor")).warnings[0]
+
+
+def test_a_qemu_without_ivshmem_gets_vfio_user_or_is_refused():
+    lacking = {"lacks_ivshmem": lambda _: True, "confinement": "selinux"}
+    assert transport_of(after(vm(), with_qemu(OLD, "/new", **lacking))) == "vfio-user"
+    host = with_qemu(OLD, "/old", **lacking)
+    with pytest.raises(NotReady, match="/old, which lacks ivshmem-doorbell"):
+        plan(vm(), host)
+    with pytest.raises(NotReady, match="lacks ivshmem-doorbell"):
+        change(with_domain(host, foreign(devices="<emulator>/old</emulator>")), vm_changes.attach, "b", False)
+    assert plan(vm(slices=[]), host).create
+
+
+def test_without_s2fwb_only_an_emulated_vm_gets_a_vnpu():
+    host = with_qemu(OLD, "/old", lacks_s2fwb=lambda: True)
+    with pytest.raises(NotReady, match="FEAT_S2FWB"):
+        plan(vm(virt_type="kvm"), host)
+    with pytest.raises(NotReady, match="FEAT_S2FWB"):
+        change(after(vm(virt_type="kvm", slices=[]), host), vm_changes.attach, "b", False)
+    assert transport_of(after(vm(virt_type="qemu"), host)) == "ivshmem"
 
 
 @samples.each("domains/*.xml")
@@ -119,7 +138,7 @@ def test_attach_then_detach_gives_back_the_original(sample):
 def test_a_running_guest_gets_only_ports_that_are_really_free():
     host = after(vm(), NEW)
     live, fittings = text_of(host), []
-    for name in "bcd":
+    for name in "bcdef":
         host = change(host, vm_changes.attach, name, False)
         fittings.append(from_plain(Fitting, host.resources["vm/v"].steps[2].args["fitting"]))
     own = qemu_devices.listed(etree.fromstring(live))["vnpu-a"].properties
@@ -127,10 +146,29 @@ def test_a_running_guest_gets_only_ports_that_are_really_free():
     def ports(fitting, plugged):
         return [json.loads(one)["bus"] for one in edit.plugging(live, fitting, plugged).plug.values()]
 
-    assert ports(fittings[1], [own]) == ["pci.7", "pci.6"]  # libvirt would take the lower first.
-    assert ports(fittings[0], []) == [own["bus"], "pci.7"]
+    # Its own ports first. Of libvirt's, libvirt would take the lower first.
+    assert ports(fittings[3], [own]) == ["vnpu.port2", "vnpu.port3", "pci.8", "pci.7"]
+    assert ports(fittings[0], []) == [own["bus"], "vnpu.port2"]
     with pytest.raises(DoesNotFit, match="no free PCIe root port"):
-        ports(fittings[2], [own])
+        ports(fittings[4], [own])
+
+
+def test_ports_that_libvirt_does_not_know_lie_in_slots_that_it_knows_to_be_taken():
+    slices = [{"name": f"s{number}", "card": "npu0", "share": 1} for number in range(8)]
+    root = etree.fromstring(text_of(after(vm(slices=slices), NEW)))
+    ports = [one.properties["addr"] for one in qemu_devices.listed(root, qemu_devices.PORT_DRIVER).values()]
+    assert ports == [*(f"0xa.0x{function}" for function in range(1, 8)), "0xb.0x1", "0xb.0x2", "0xb.0x3"]
+    assert root.xpath("devices/controller[@model='dmi-to-pci-bridge']/address/@slot") == ["0x0a", "0x0b"]
+
+
+def test_a_domain_with_ports_in_slots_of_their_own_keeps_them():
+    """As the first release wrote them."""
+    host = after(vm(spare_ports=0), NEW)
+    root = etree.fromstring(text_of(host).replace("0xa.0x1", "0xa"))
+    root.find("devices").remove(root.find("devices/controller[@model='dmi-to-pci-bridge']"))
+    host = change(with_domain(host, etree.tostring(root, encoding="unicode")), vm_changes.attach, "b", False)
+    ports = qemu_devices.listed(etree.fromstring(text_of(host)), qemu_devices.PORT_DRIVER)
+    assert [one.properties["addr"] for one in ports.values()] == ["0xa", "0xb.0x1"]
 
 
 @pytest.mark.parametrize(
@@ -143,4 +181,6 @@ def test_the_probe_needs_both_the_version_and_the_device(tmp_path, version, devi
     )
     (tmp_path / "qemu").chmod(0o755)
     assert emulators.has_vfio_user(str(tmp_path / "qemu")) == expected
+    assert emulators.lacks_ivshmem(str(tmp_path / "qemu"))
     assert not emulators.has_vfio_user(str(tmp_path / "absent"))
+    assert not emulators.lacks_ivshmem(str(tmp_path / "absent"))

@@ -59,6 +59,17 @@ for mistake in (
         print(type(error).__name__)
 print(session.run(None, {"x": [2]})[0][0])
 """,
+    # Prints how long each of 20 small calls took.
+    "small_calls.py": """
+import json, time, numpy as np
+from vnpu.runtime import InferenceSession
+session, seconds = InferenceSession("/job/negate.onnx"), []
+for n in range(20):
+    started = time.monotonic()
+    assert session.run(None, {"x": np.float32([n])})[0] == -n
+    seconds.append(time.monotonic() - started)
+print(json.dumps(seconds))
+""",
     "spin.py": """
 import numpy as np
 from vnpu.runtime import InferenceSession

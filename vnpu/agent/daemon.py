@@ -27,7 +27,7 @@ class Agent:
         self._identity, self._folder, self._device_folder = identity, folder, device_folder
         self._loop = Loop()
         self._link = Link(device, identity)
-        self._link.reset()
+        self._link.start()
         self._relay = Relay(device, self._link, self._loop)
         self._leases: dict[str, Document] = {}
         self._policy: str | None = None
@@ -120,6 +120,7 @@ class Agent:
         vnpu_devices.remember_policy(self._folder, status["policy"])
         return {
             "agent_pid": os.getpid(),
+            "unit": daemons.own_unit(),
             "transport": self._device.transport,
             "protocol": self._link.version,
             **self._relay.report(),

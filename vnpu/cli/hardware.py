@@ -2,13 +2,11 @@
 
 import json
 import logging
-import os
-from pathlib import Path
 
 import click
 
 from vnpu.cli import common
-from vnpu.host import kernel, tools
+from vnpu.host import kernel
 from vnpu.manager import hardware
 from vnpu.manager.target import Target
 from vnpu.model.errors import NotReady, VnpuError
@@ -161,29 +159,3 @@ def watch(target: Target, interval: float, as_json: bool) -> None:
         except VnpuError as error:
             log.warning("%s", error)
         domains.connection.cache_clear()  # libvirt may be restarted before the next look.
-
-
-@click.command("install-units")
-@click.option("--folder", type=click.Path(file_okay=False, path_type=Path), help="Only write them, into this folder.")
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def install_units(target: Target, folder: Path | None, dry_run: bool, as_json: bool) -> None:
-    """Install and enable the systemd units that run `restore` before libvirt starts, and `watch`.
-
-    \b
-    vnpu install-units --dry-run
-    """
-    from vnpu.provision import units
-
-    if folder is None and not (os.geteuid() == 0 and os.path.isdir("/run/systemd/system")):
-        raise NotReady("This takes root and systemd. Otherwise run `vnpu restore` at boot, before libvirt starts.")
-    texts = {(folder or units.FOLDER) / name: text for name, text in units.texts(target.layout).items()}
-    stale = {path: text for path, text in texts.items() if not path.exists() or path.read_text() != text}
-    for path, text in {} if dry_run else stale.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-    if folder is None and not dry_run:
-        tools.run("systemctl", "enable", "--now", *(path.name for path in texts))
-    lines = [f"{'Would write' if dry_run else 'Wrote'} {path}" for path in stale] or ["Nothing to change"]
-    click.echo(json.dumps({"changed": bool(stale)}) if as_json else "\n".join(lines))

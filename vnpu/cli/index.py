@@ -9,7 +9,8 @@ COMMANDS = {
         *("console", "console-log", "guest-exec", "guest-info"),
     ),
     "tuning": ("attach-slice", "detach-slice", "release", "vcpupin", "setvcpus", "setmem", "setcpushare", "check"),
-    "hardware": ("template-list", "host-mode", "card-disable", "card-enable", "restore", "watch", "install-units"),
+    "hardware": ("template-list", "host-mode", "card-disable", "card-enable", "restore", "watch"),
+    "host_setup": ("install-units", "install-rules"),
     "monitoring": ("top", "metrics", "alert-list", "alert-test", "profile"),
     "logs": ("logs", "events"),
     "catalog": (

@@ -111,7 +111,13 @@ class SchedulerProcess(Child):
 
 class WorkerProcess(Child):
     def __init__(
-        self, card: CardSettings, name: str, memory: int, meter_memory: int, profile_folder: Path | None
+        self,
+        card: CardSettings,
+        name: str,
+        memory: int,
+        meter_memory: int,
+        profile_folder: Path | None,
+        is_trial: bool = False,
     ) -> None:
         super().__init__()
         self._seconds = 0.0
@@ -126,6 +132,7 @@ class WorkerProcess(Child):
         self.activity, their_activity = socket.socketpair()
         descriptors = [str(end.fileno()) for end in (self._their_orders, their_activity)]
         start = {"engine": to_plain(card.engine), "cpus": card.cpus, "memory": memory, "sandbox": card.sandbox}
+        start |= {"is_trial": is_trial}
         start |= {"meter": meter_memory, "profile_folder": sandbox.OUTPUT if card.sandbox else str(profile_folder)}
         command = [*python_command("vnpu.device.worker_start"), *descriptors, documents.encode(start).decode()]
         if card.sandbox:
@@ -190,11 +197,9 @@ class WorkerProcess(Child):
 
 def try_engine(card: CardSettings) -> None:
     """Raise NotReady unless a worker can compute with these settings."""
-    if replace(card.engine, preemption_level=None) == Engine():
-        return
     unread = meter.new_memory()
     try:
-        worker = WorkerProcess(card, "trial", 256 * MIB, unread, None)
+        worker = WorkerProcess(card, "trial", 256 * MIB, unread, None, is_trial=True)
     finally:
         os.close(unread)
     try:

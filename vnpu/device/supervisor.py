@@ -108,6 +108,7 @@ class Supervisor:
             slices[name] = vars(node) | {"policy": policy} | server.usage()
         return {
             "supervisor_pid": os.getpid(),
+            "unit": daemons.own_unit(),
             "scheduler_pid": self._schedule.pid,
             "configured": bool(self._card.cpus),
             "preemption_level": self._card.engine.level,
@@ -248,6 +249,8 @@ def _check_usable(cpus: tuple[int, ...]) -> None:
 
 def main(folder: str, slices_folder: str, cgroup_prefix: str) -> None:
     def prepare(cleanup: contextlib.ExitStack) -> Callable[[], None]:
+        if daemons.own_unit():
+            cgroups.take_delegation()
         cgroups.remove_all(cgroup_prefix)
         supervisor = Supervisor(Path(folder), Path(slices_folder), cgroup_prefix)
         cleanup.callback(supervisor.close)

@@ -22,11 +22,11 @@ def main(supervisor_fd: str, scheduler_fd: str, encoded: str) -> None:
         from vnpu.device.worker import Worker
 
         backend = Backend(engine, len(settings["cpus"]), settings["memory"])
-        if engine.name != "cpu":
+        if engine.name != "cpu" or settings.get("is_trial"):
             os.sched_setaffinity(0, settings["cpus"])  # A provider counts its cores as it loads.
             backend.start()
     except (ImportError, VnpuError) as error:
-        fix = f"ONNX Runtime cannot be imported ({error}). Install it with this vnpu's own pip."
+        fix = f"ONNX Runtime cannot be imported ({error}). Install what is missing; for Python, with vnpu's pip."
         supervisor.send((str(error) if isinstance(error, VnpuError) else fix).encode()[:4000])
         sys.exit(1)
     # A supervisor that has run since before an upgrade gives neither.

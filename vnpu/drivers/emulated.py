@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vnpu.drivers import device_nodes
 from vnpu.drivers.served import ServedDriver, make_daemon_folder
-from vnpu.host import cgroups, daemons, sandbox
+from vnpu.host import cgroups, daemons, sandbox, services
 from vnpu.host.machine import make_folder
 from vnpu.model import transports
 from vnpu.model.codec import to_plain
@@ -32,7 +32,7 @@ def _start_card(args: Args) -> None:
     address = args["settings"].get("engine", {}).get("device")
     access = _device_access(Path(args["sysfs"]), address) if address else {}
     folder = make_daemon_folder(args)
-    daemons.ensure(folder, "vnpu.device.supervisor", args["slices"], args["cgroup_prefix"])
+    services.ensure(services.CARD, folder, args["slices"], args["cgroup_prefix"])
     control.call(folder, "configure", _ENGINE_TIMEOUT, **args["settings"], **access)
 
 
@@ -51,7 +51,7 @@ def _device_access(root: Path, address: str) -> Args:
 
 def _stop_card(args: Args, _: None) -> None:
     folder = Path(args["folder"])
-    _remove_daemon(folder)
+    _remove_daemon(services.CARD, folder)
     cgroups.remove_all(args["cgroup_prefix"])
     with contextlib.suppress(OSError):  # These go with the last card.
         folder.parent.rmdir()
@@ -62,18 +62,18 @@ def _stop_card(args: Args, _: None) -> None:
 def _start_port(args: Args) -> None:
     folder = Path(args["folder"])
     if "qemu_user" not in args:  # No VM has the slice.
-        _remove_daemon(folder)
+        _remove_daemon(services.PORT, folder)
         return
     transport, pci_id = args.get("transport", transports.IVSHMEM), args.get("pci_id", transports.DEFAULT_PCI_ID)
     if any((folder / name).exists() for other, name in transports.SOCKETS.items() if other != transport):
-        _remove_daemon(folder)
+        _remove_daemon(services.PORT, folder)
     make_folder(folder, 0o711)
     arguments = (args["qemu_user"], args["card_folder"], args["slices"], args["memory"], transport, pci_id)
-    daemons.ensure(folder, "vnpu.device.port", *map(str, arguments))
+    services.ensure(services.PORT, folder, *map(str, arguments))
 
 
-def _remove_daemon(folder: Path) -> None:
-    daemons.stop(folder)
+def _remove_daemon(service: services.Service, folder: Path) -> None:
+    services.stop(service, folder)
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -83,7 +83,9 @@ class EmulatedDriver(ServedDriver):
         **ServedDriver.actions,
         "emulated.card": Action("starting", _start_card, _stop_card),
         "emulated.port": Action(
-            "setting its port for QEMU", _start_port, lambda args, _: _remove_daemon(Path(args["folder"]))
+            "setting its port for QEMU",
+            _start_port,
+            lambda args, _: _remove_daemon(services.PORT, Path(args["folder"])),
         ),
     }
 

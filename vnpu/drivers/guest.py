@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from vnpu.drivers.served import ServedDriver, make_daemon_folder
-from vnpu.host import daemons, vnpu_devices
+from vnpu.host import daemons, services, vnpu_devices
 from vnpu.model.errors import BadInput
 from vnpu.model.host import Host
 from vnpu.model.layout import Layout
@@ -17,7 +17,7 @@ from vnpu.wire.window import MAX_LEASES
 
 
 def _start_agent(args: Args) -> None:
-    daemons.ensure(make_daemon_folder(args), "vnpu.agent.daemon", args["slices"], args["device"])
+    services.ensure(services.AGENT, make_daemon_folder(args), args["slices"], args["device"])
 
 
 def _set_policy(args: Args) -> None:

@@ -17,11 +17,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import vnpu
+from vnpu.host import machine, systemd
 from vnpu.logs import writing
 from vnpu.model import signals
 from vnpu.model.errors import NotReady, VnpuError
 
 LOG = "daemon.log"
+UNIT_VARIABLE = "VNPU_UNIT"  # Set for a daemon that systemd starts.
 PACKAGE_FOLDER = Path(vnpu.__file__).resolve().parent
 _LOCK, _START_LOCK = "daemon.lock", "start.lock"
 _FLOCK = struct.Struct("hhqqi4x")
@@ -59,6 +61,19 @@ def _not_starting(folder: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
+def is_ready(folder: Path) -> bool:
+    with _not_starting(folder):
+        return pid_of(folder) is not None
+
+
+def last_words(folder: Path) -> str:
+    return (folder / LOG).read_text(errors="replace").strip().rpartition("\n")[2]
+
+
+def own_unit() -> str | None:
+    return os.environ.get(UNIT_VARIABLE)
+
+
 def ensure(folder: Path, module: str, *arguments: str) -> None:
     """Return once the daemon is running and ready."""
     with _not_starting(folder) as starting:
@@ -79,8 +94,7 @@ def ensure(folder: Path, module: str, *arguments: str) -> None:
         except subprocess.TimeoutExpired:
             said = b""
         if said != b"ready":
-            reason = (folder / LOG).read_text(errors="replace").strip().rpartition("\n")[2]
-            raise NotReady(f"The daemon of '{folder.name}' did not start: {reason or 'it gave no reason'}")
+            raise NotReady(f"The daemon of '{folder.name}' did not start: {last_words(folder) or 'it gave no reason'}")
 
 
 def stop(folder: Path) -> None:
@@ -102,12 +116,12 @@ def stop(folder: Path) -> None:
 
 
 def run(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], object]]) -> None:
-    """Be the daemon that `ensure` started: prepare, report ready, and repeat one step until SIGTERM."""
-    if os.fork():
+    """Be the daemon that `ensure` or systemd started: prepare, report ready, and repeat one step until SIGTERM."""
+    if not own_unit() and os.fork():
         os._exit(0)  # So that a long-lived starter is not left with a zombie.
     os.umask(0o022)
     role = prepare.__module__.removesuffix(".daemon").rpartition(".")[2]
-    writing.keep_as_daemon(f"vnpu-{role}:{folder.name}")
+    writing.keep_as_daemon(f"vnpu-{role}:{folder.name}", also_in_journal=bool(own_unit()))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
@@ -120,16 +134,35 @@ def run(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], obj
 
 
 def _serve(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], object]]) -> None:
-    with (folder / _LOCK).open("wb") as lock, contextlib.ExitStack() as cleanup:
-        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        try:
+    with contextlib.ExitStack() as cleanup:
+        with _started_by_systemd(folder) if own_unit() else _started_by_ensure():
+            fcntl.lockf(cleanup.enter_context((folder / _LOCK).open("wb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             step = prepare(cleanup)
-        except VnpuError as error:
-            sys.exit(str(error))
-        with contextlib.suppress(BrokenPipeError):
-            os.write(1, b"ready")
-        with open(os.devnull, "r+b") as nothing:
-            os.dup2(nothing.fileno(), 0)
-            os.dup2(nothing.fileno(), 1)
         while True:
             step()
+
+
+@contextlib.contextmanager
+def _started_by_ensure() -> Iterator[None]:
+    try:
+        yield
+    except VnpuError as error:
+        sys.exit(str(error))
+    with contextlib.suppress(BrokenPipeError):
+        os.write(1, b"ready")
+    with open(os.devnull, "r+b") as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(nothing.fileno(), 1)
+
+
+@contextlib.contextmanager
+def _started_by_systemd(folder: Path) -> Iterator[None]:
+    if not folder.exists():  # After a reboot.
+        machine.make_folder(folder, 0o700)
+    try:
+        with _not_starting(folder):
+            yield
+    except VnpuError as error:
+        (folder / LOG).write_text(str(error))
+        sys.exit(str(error))
+    systemd.report_ready()

@@ -1,4 +1,4 @@
-"""Asking a QEMU what it can do. libvirt does not know of vfio-user."""
+"""Asking a QEMU what it can do. libvirt does not say which transports it has."""
 
 import contextlib
 import functools
@@ -28,9 +28,17 @@ def version_of(emulator: str) -> tuple[int, ...]:
     return ()
 
 
-@functools.cache
 def has_vfio_user(emulator: str) -> bool:
+    return version_of(emulator) >= FIRST_WITH_VFIO_USER and "vfio-user-pci" in _devices_of(emulator)
+
+
+def lacks_ivshmem(emulator: str) -> bool:
+    """Red Hat's does. False also if it does not say."""
+    return bool(_devices_of(emulator)) and "ivshmem-doorbell" not in _devices_of(emulator)
+
+
+@functools.cache
+def _devices_of(emulator: str) -> frozenset[str]:
     with contextlib.suppress(VnpuError, OSError):
-        if version_of(emulator) >= FIRST_WITH_VFIO_USER:
-            return '"vfio-user-pci"' in tools.run(emulator, "-device", "help", timeout=_TIMEOUT).stdout
-    return False
+        return frozenset(re.findall(r'name "(.+?)"', tools.run(emulator, "-device", "help", timeout=_TIMEOUT).stdout))
+    return frozenset()

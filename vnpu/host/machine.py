@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import stat
 import tempfile
 from pathlib import Path
 
@@ -26,13 +27,17 @@ def default_settings_file() -> Path:
     return (Path("/etc/vnpu") if is_root() else _xdg("XDG_CONFIG_HOME", ".config")) / "settings.yaml"
 
 
+def user_runtime_folder() -> Path:
+    """cron and su set no variable, and must still find the cards that a login made."""
+    return Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.geteuid()}")
+
+
 def find_layout(state_dir: Path | None = None, sysfs_root: Path | None = None) -> Layout:
     if is_root():
         default, cache, run = Path("/var/lib/vnpu"), Path("/var/cache/vnpu"), Path("/run/vnpu")
     else:
         default, cache = _xdg("XDG_STATE_HOME", ".local/state"), _xdg("XDG_CACHE_HOME", ".cache")
-        # cron and su set no variable, and must still find the cards that a login made.
-        runtime = Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.geteuid()}")
+        runtime = user_runtime_folder()
         run = runtime / "vnpu" if os.access(runtime, os.W_OK) else Path(tempfile.gettempdir(), f"vnpu-{os.geteuid()}")
     state = (state_dir or default).resolve()
     short = hashlib.sha256(os.fsencode(state)).hexdigest()[:8]
@@ -66,6 +71,18 @@ def link(path: Path, target: Path) -> None:
         new = path.with_suffix(f".{os.getpid()}")
         new.symlink_to(target)
         new.replace(path)
+
+
+def mode_allows(path: Path, user: int, group: int, permission: int) -> bool:
+    """For a user without capabilities. `permission` is written as for others."""
+    status = path.stat()
+    shift = 6 if status.st_uid == user else 3 if status.st_gid == group else 0
+    return bool(status.st_mode & permission << shift)
+
+
+def can_enter(path: Path, user: int, group: int) -> bool:
+    """The folders on the way to it, as far as they exist."""
+    return all(mode_allows(one, user, group, stat.S_IXOTH) for one in path.resolve().parents if one.exists())
 
 
 def has_kvm() -> bool:

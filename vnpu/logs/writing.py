@@ -16,7 +16,7 @@ LEVELS |= {"error": logging.ERROR}
 FILE_NAME = "vnpu.log"
 MOST_BYTES, OLD_FILES = 8 << 20, 4
 _LONGEST_TEXT = 4000
-_STATE_VARIABLE = "VNPU_LOG_STATE"
+STATE_VARIABLE = "VNPU_LOG_STATE"
 # The state folder on whose behalf daemons are being started. Their own folders do not lead back to it.
 serving: ContextVar[Path | None] = ContextVar("serving", default=None)
 
@@ -85,9 +85,11 @@ def logger_for(state: Path, name: str) -> logging.Logger:
 
 def daemon_environment() -> dict[str, str]:
     state = serving.get()
-    return {**os.environ, _STATE_VARIABLE: str(state or "")}
+    return {**os.environ, STATE_VARIABLE: str(state or "")}
 
 
-def keep_as_daemon(process: str) -> None:
-    if state := os.environ.pop(_STATE_VARIABLE, None):
+def keep_as_daemon(process: str, also_in_journal: bool) -> None:
+    if state := os.environ.pop(STATE_VARIABLE, None):
         keep_in(Path(state), process)
+    if also_in_journal:
+        logging.getLogger("vnpu").addHandler(logging.StreamHandler())

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from vnpu import planner, runtimes
 from vnpu.drivers import DRIVERS, guest
-from vnpu.host import device_use, emulators, machine, sysfs
+from vnpu.host import device_use, emulators, kvm, machine, sysfs
 from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
 from vnpu.manager import file_tree, one_ledger
@@ -106,7 +106,8 @@ class Manager:
             ask_libvirt = self._libvirt_applies and (domains.is_remote(self.uri) or domains.is_running(self.uri))
         hypervisor = domains.observe(self.uri) if ask_libvirt else domains.assumed_hypervisor(self.uri)
         if self._libvirt_applies and not domains.is_remote(self.uri):
-            hypervisor = replace(hypervisor, default_emulator=emulators.default_for)
+            hypervisor = replace(hypervisor, default_emulator=emulators.default_for, lacks_s2fwb=kvm.lacks_s2fwb)
+            hypervisor = replace(hypervisor, lacks_ivshmem=emulators.lacks_ivshmem)
         hypervisor = replace(hypervisor, has_vfio_user=emulators.has_vfio_user, emulator_version=emulators.version_of)
         return Host(self.layout, self.topology, self.found_cards, self.ledger.resources(), hypervisor, self.settings())
 

@@ -98,7 +98,9 @@ def undefine_vm(manager: Manager, name: str, with_disk: bool) -> None:
         manager.delete(key_of("vm", vm.name) for vm in made if vm.uuid == domain.uuid)
     elif not manager.dry_run:
         if is_ours:
-            domains.undefine({"uri": manager.uri, "uuid": domain.uuid}, None)
+            from vnpu.runtimes import editing
+
+            editing.undefine({"uri": manager.uri, "uuid": domain.uuid}, None)
         else:
             _undefine_keeping_files(manager.uri, domain)
         manager.recover()

@@ -24,7 +24,9 @@ class Hypervisor:
     # These run a program, so they are asked only when a plan needs to know. They take an architecture and a path.
     default_emulator: Callable[[str], str | None] = lambda _: None
     has_vfio_user: Callable[[str], bool] = lambda _: False
+    lacks_ivshmem: Callable[[str], bool] = lambda _: False
     emulator_version: Callable[[str], tuple[int, ...]] = lambda _: ()
+    lacks_s2fwb: Callable[[], bool] = lambda: False  # Of an ARM host's KVM.
 
     def domain(self, name_or_uuid: str) -> Domain | None:
         return next((domain for domain in self.domains if name_or_uuid in (domain.name, domain.uuid)), None)

@@ -17,9 +17,12 @@ def settle(draft: Draft, spec: VmSpec, old: Vm | None, domain: Domain | None) ->
     had = old and (old.spec.transport or IVSHMEM)
     if spec.transport is None and (old is not None or (own and _is_better(draft, spec))):
         spec = replace(spec, transport=old.spec.transport if old else VFIO_USER)
-    elif spec.transport == VFIO_USER and (old is None or (had, old.spec.emulator) != (VFIO_USER, spec.emulator)):
-        _check_vfio_user(draft, spec.name, _emulator(draft, spec, domain if spec.existing else None))
-    transport = spec.transport or IVSHMEM
+    transport, theirs = spec.transport or IVSHMEM, domain if spec.existing else None
+    grows = any(key_of("slice", one.name) not in draft.host.resources for one in own)
+    if (own or transport == VFIO_USER) and (not old or grows or (had, old.spec.emulator) != (transport, spec.emulator)):
+        _check(draft, spec.name, transport, _emulator(draft, spec, theirs))
+    if own:
+        _check_coherence(draft, spec.name, theirs.facts[0].is_emulated if theirs else spec.virt_type == "qemu")
     if had not in (None, transport) and domain is not None and domain.running and not draft.host.hypervisor.is_preview:
         raise VnpuError(f"The VM '{spec.name}' is running, so its transport cannot change. Shut it down first.")
     for granted in own:
@@ -33,18 +36,20 @@ def settle_lent(draft: Draft, granted: Slice, vm: Vm | None, domain: Domain, nam
         if named:
             raise BadInput(f"The slice '{granted.name}' is of a real card, which has no transport. Leave it out.")
         return
-    if named == VFIO_USER:
-        _check_vfio_user(draft, domain.name, domain.facts[-1].emulator_path)
-    set_transport(draft, granted, named or (vm and vm.spec.transport) or IVSHMEM)
+    transport = named or (vm and vm.spec.transport) or IVSHMEM
+    _check(draft, domain.name, transport, domain.facts[-1].emulator_path)
+    _check_coherence(draft, domain.name, domain.facts[-1].is_emulated)
+    set_transport(draft, granted, transport)
 
 
 def _is_better(draft: Draft, spec: VmSpec) -> bool:
-    """Only where vnpu installs the guest's side, since an image may have one that is older than vfio-user."""
-    hypervisor = draft.host.hypervisor
-    if not spec.agent or hypervisor.confinement or spec.current_memory:
+    """Given a choice, only where vnpu installs the guest's side: an image may have one older than vfio-user."""
+    hypervisor, emulator = draft.host.hypervisor, _emulator(draft, spec, None)
+    if emulator is None or not hypervisor.has_vfio_user(emulator):
         return False
-    emulator = _emulator(draft, spec, None)
-    return emulator is not None and hypervisor.has_vfio_user(emulator)
+    return hypervisor.lacks_ivshmem(emulator) or bool(
+        spec.agent and not hypervisor.confinement and not spec.current_memory
+    )
 
 
 def _emulator(draft: Draft, spec: VmSpec, domain: Domain | None) -> str | None:
@@ -52,18 +57,32 @@ def _emulator(draft: Draft, spec: VmSpec, domain: Domain | None) -> str | None:
     return named or draft.host.hypervisor.default_emulator(spec.arch or draft.host.topology.arch)
 
 
-def _check_vfio_user(draft: Draft, name: str, emulator: str | None) -> None:
+def _check(draft: Draft, name: str, transport: str, emulator: str | None) -> None:
     hypervisor = draft.host.hypervisor
-    if hypervisor.confinement:
-        draft.warnings.append(
-            f"libvirt confines QEMU with {hypervisor.confinement}, and does not grant it a vfio-user socket. "
-            f"The VM '{name}' needs the rule that `vnpu doctor` gives."
-        )
-    if emulator is not None and not hypervisor.has_vfio_user(emulator):
-        problem = (
+    if emulator is not None and transport == VFIO_USER and not hypervisor.has_vfio_user(emulator):
+        _refuse(
+            draft,
             f"The VM '{name}' has the emulator {emulator}, which lacks vfio-user. Use ivshmem, or QEMU 10.1.1 or "
-            "later: `vnpu private-qemu` unpacks one, for a VM's `emulator`."
+            "later: `vnpu private-qemu` unpacks one, for a VM's `emulator`.",
         )
-        if not hypervisor.is_preview:
-            raise NotReady(problem)
-        draft.warnings.append(problem)
+    if emulator is not None and transport == IVSHMEM and hypervisor.lacks_ivshmem(emulator):
+        _refuse(
+            draft,
+            f"The VM '{name}' has the emulator {emulator}, which lacks ivshmem-doorbell. Use vfio-user, which needs "
+            "QEMU 10.1.1 or later, or give the slice to a container.",
+        )
+
+
+def _check_coherence(draft: Draft, name: str, is_emulated: bool) -> None:
+    if not is_emulated and draft.host.hypervisor.lacks_s2fwb():
+        _refuse(
+            draft,
+            f"This host's CPU lacks FEAT_S2FWB, so under KVM the VM '{name}' would read stale data from a vNPU. "
+            "Give the slice to a container, or emulate the VM with `virt_type: qemu`. Real cards are not affected.",
+        )
+
+
+def _refuse(draft: Draft, problem: str) -> None:
+    if not draft.host.hypervisor.is_preview:
+        raise NotReady(problem)
+    draft.warnings.append(problem)

@@ -1,8 +1,7 @@
-"""Checks of the host, each with its fix. They change nothing."""
+"""Checks of the host, each with its fix. What can be tried is tried, and nothing of it is kept."""
 
 import contextlib
 import functools
-import importlib.util
 import os
 import pwd
 import re
@@ -11,15 +10,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from vnpu.host import emulators, machine, sandbox, sysfs, tools
+from vnpu.device.children import CardSettings, try_engine
+from vnpu.host import apparmor, emulators, kvm, machine, sandbox, services, sysfs, systemd, tools
 from vnpu.ledger.store import Ledger
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Resource, State
-from vnpu.model.records import describe
+from vnpu.model.records import Card, describe
 from vnpu.provision import doctor_hardware as hardware
+from vnpu.provision import security_rules
 from vnpu.provision.doctor_hardware import Drawback
-from vnpu.runtimes import domains
+from vnpu.runtimes import domains, podman
 
 _OLDEST_LIBVIRT, _OLDEST_QEMU, _OLDEST_PODMAN = (9, 0), (7, 2), (4, 3)
 
@@ -36,18 +37,20 @@ def examine(layout: Layout, uri: str) -> list[Finding]:
         "engine": _engine,
         "sandbox": _sandbox,
         "cpus": lambda: _cpus(layout),
+        "services": lambda: _services(layout),
         "ledger": lambda: _ledger(layout),
         "libvirt": lambda: _libvirt(uri),
-        "kvm": _kvm,
+        "kvm": lambda: _kvm(uri),
         "transport": _transport,
         "disk-tools": _disk_tools,
+        "guest-image": _guest_image,
         "podman": _podman,
         "confinement": lambda: _confinement(layout),
         "iommu": lambda: hardware.iommu(topology()),
         "modules": lambda: hardware.modules(layout, topology()),
         "groups": lambda: hardware.groups(topology()),
         "memlock": lambda: hardware.memlock(topology()),
-        "boot": lambda: hardware.boot(layout, bool(_resources(layout))),
+        "boot": lambda: hardware.boot(layout, any(one.is_on_hardware for one in _resources(layout).values())),
     }
     return [_run(name, check) for name, check in checks.items()]
 
@@ -75,15 +78,41 @@ def _disk_tools() -> str:
     return ", ".join(needed)
 
 
+def _try_worker(sandboxed: bool) -> None:
+    try_engine(CardSettings("", tuple(os.sched_getaffinity(0))[:1], sandbox=sandboxed))
+
+
 def _engine() -> str:
-    if importlib.util.find_spec("onnxruntime") is None:
-        raise NotReady("Emulated cards need ONNX Runtime. Run `pip install onnxruntime`.")
-    return "ONNX Runtime is installed"
+    _try_worker(sandboxed=False)
+    return "ONNX Runtime ran a model"
 
 
 def _sandbox() -> str:
     sandbox.check()
-    return "workers get their own namespaces"
+    try:
+        _try_worker(sandboxed=True)
+    except NotReady:
+        _try_worker(sandboxed=False)  # If that fails too, the engine is the cause.
+        raise
+    return "a worker ran a model in its own namespaces"
+
+
+def _services(layout: Layout) -> str:
+    if not systemd.is_running():
+        raise Drawback(
+            "No systemd manages this user's services, so an emulated card that is killed stays down until the next "
+            "vnpu command. Run `vnpu restore` at boot."
+        )
+    cards = [one.record.name for one in _resources(layout).values() if isinstance(one.record, Card)]
+    for name in cards:
+        if not systemd.unit_file(services.unit_name(services.CARD, layout.card_folder(name)), lasting=True).exists():
+            raise Drawback(
+                f"The card '{name}' was not started as a service. Stop its supervisor_pid at a quiet time, and run "
+                "`vnpu restore`."
+            )
+    if cards and not systemd.outlives_logins():
+        raise Drawback("This user's cards stop at logout. Run `sudo loginctl enable-linger $USER`.")
+    return "emulated cards run as systemd services"
 
 
 def _cpus(layout: Layout) -> str:
@@ -117,7 +146,7 @@ def _libvirt(uri: str) -> str:
     return f"{' and '.join(found)} at {uri}"
 
 
-def _kvm() -> str:
+def _kvm(uri: str) -> str:
     if machine.is_root() and os.path.exists("/dev/kvm") and not os.stat("/dev/kvm").st_mode & stat.S_IWGRP:
         raise Drawback(
             "Only root may open /dev/kvm, so VMs are emulated, and a libvirtd that sees it is very slow. "
@@ -125,38 +154,61 @@ def _kvm() -> str:
         )
     if not machine.has_kvm():
         raise Drawback("VMs are emulated, and slow. Turn on virtualization in the firmware or the outer hypervisor.")
-    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
-        raise Drawback("This user cannot open /dev/kvm, so its VMs are emulated. Join the group kvm.")
-    return "VMs run at full speed"
+    try:
+        kvm.try_vm()
+    except PermissionError:
+        raise Drawback("This user cannot open /dev/kvm, so its VMs are emulated. Join the group kvm.") from None
+    except OSError as error:
+        raise NotReady(f"KVM cannot make a VM: {error.strerror}. Stop any other hypervisor; see `dmesg`.") from None
+    if not domains.observe(uri).kvm:
+        raise Drawback(f"The libvirt at {uri} has not found KVM, so VMs are emulated. Restart its daemon.")
+    if kvm.lacks_s2fwb():
+        raise Drawback(
+            "This CPU lacks FEAT_S2FWB, so a VM under KVM cannot have a slice of an emulated card. "
+            "Give those to containers. Real cards are not affected."
+        )
+    return "KVM made a VM, and libvirt uses it"
 
 
 def _transport() -> str:
     emulator = emulators.default_for(os.uname().machine)
-    if emulator is not None and emulators.has_vfio_user(emulator):
-        return f"{emulator} has vfio-user and ivshmem"
-    return "ivshmem; vfio-user needs QEMU 10.1.1 or later, such as `vnpu private-qemu` unpacks"
+    if emulator is None or not emulators.version_of(emulator):
+        raise NotReady("No QEMU runs here. Install qemu-system-x86 or qemu-system-arm (qemu-kvm on Fedora).")
+    has_vfio_user, newer = emulators.has_vfio_user(emulator), "vfio-user needs QEMU 10.1.1 or later"
+    if not emulators.lacks_ivshmem(emulator):
+        rest = " and vfio-user" if has_vfio_user else f"; {newer}, such as `vnpu private-qemu` unpacks"
+        return f"{emulator} has ivshmem{rest}"
+    if not has_vfio_user:
+        raise NotReady(
+            f"{emulator} has no ivshmem-doorbell, and {newer}. So an emulated card can serve only containers. "
+            "Install another build of QEMU, and name it as `emulator`."
+        )
+    return f"{emulator} has vfio-user, and no ivshmem"
+
+
+def _guest_image() -> str:
+    if tools.find("mmdebstrap") is None:
+        raise Drawback("Without mmdebstrap, `vnpu demo` and `vnpu guest-image` fail. Install it, or use cloud images.")
+    return "mmdebstrap is there to build it"
 
 
 def _podman() -> str:
-    version = re.findall(r"\d+", tools.run("podman", "--version", timeout=30).stdout)
+    version = tuple(map(int, re.findall(r"\d+", tools.run("podman", "--version", timeout=30).stdout)[:3]))
+    if version < (4,):
+        raise NotReady("This podman is older than 4.0, and cannot start vnpu's containers. Install 4.3 or later.")
+    podman.check_works()
     if not machine.is_root():
         user, ranges = pwd.getpwuid(os.geteuid()).pw_name, Path("/etc/subuid")
         if not ranges.exists() or not re.search(rf"^({re.escape(user)}|{os.geteuid()}):", ranges.read_text(), re.M):
             raise Drawback(f"{user} has no range in /etc/subuid, which most images need. See `usermod --add-subuids`.")
-    return _at_least("podman", tuple(map(int, version[:3])), _OLDEST_PODMAN)
+    return _at_least("podman", version, _OLDEST_PODMAN)
 
 
 def _confinement(layout: Layout) -> str:
-    enforcing = layout.sysfs / "fs/selinux/enforce"
-    if enforcing.exists() and enforcing.read_text().strip() == "1":
-        raise Drawback(
-            "SELinux is enforcing, and vnpu has no policy for it yet. If a VM or container cannot reach its "
-            "slice, `ausearch -m avc -ts recent | audit2allow` shows the rules that it needs."
-        )
-    apparmor = layout.sysfs / "module/apparmor/parameters/enabled"
-    if apparmor.exists() and apparmor.read_text().strip() == "Y":
-        return (
-            "AppArmor needs no rule for ivshmem. For vfio-user, add `/run/vnpu/*/ports/*/vfio.sock rw,` to "
-            "/etc/apparmor.d/local/abstractions/libvirt-qemu"
-        )
+    if rules := security_rules.missing(layout.sysfs):
+        raise Drawback(f"This host lacks {', and '.join(one.purpose for one in rules)}. Run `sudo vnpu install-rules`.")
+    if security_rules.has_selinux(layout.sysfs):
+        return "SELinux has vnpu's module and labels"
+    if apparmor.is_on(layout.sysfs):
+        return "AppArmor is on; each VM is granted its own sockets as it is defined"
     return "no rule is needed: neither SELinux nor AppArmor is on"

@@ -68,9 +68,9 @@ def memlock(topology: Topology) -> str:
     return "this user may lock enough memory"
 
 
-def boot(layout: Layout, has_slices: bool) -> str:
-    if not has_slices:
-        return "there is nothing to bring back"
+def boot(layout: Layout, has_real_slices: bool) -> str:
+    if not has_real_slices:
+        return "no real card has anything to bring back"
     wanted = units.FOLDER / "multi-user.target.wants"
     if layout.sysfs == sysfs.LIVE and not all(os.path.lexists(wanted / name) for name in units.texts(layout)):
         raise Drawback(

@@ -83,13 +83,13 @@ def _build(work: Path, architecture: str, tell: Callable[[str], None]) -> None:
     make_disk(work / "guest", work)
 
 
-def make_disk(tree: Path, folder: Path) -> None:
+def make_disk(tree: Path, folder: Path, size: str = "8G") -> None:
     """Turn a tree into guest.qcow2, with its kernel and initrd beside it."""
     for name in ("kernel", "initrd"):
         (tree / "boot" / name).rename(folder / name)
     # Without root, a user namespace makes the user's files go onto the disk as root's.
     command = [] if machine.is_root() else ["bwrap", *_AS_ROOT]
-    command += [tools.require("mkfs.ext4"), "-q", "-d", str(tree), str(folder / "guest.raw"), "8G"]
+    command += [tools.require("mkfs.ext4"), "-q", "-d", str(tree), str(folder / "guest.raw"), size]
     tools.run(*command)
     tools.run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", folder / "guest.raw", folder / "guest.qcow2")
     (folder / "guest.raw").unlink()

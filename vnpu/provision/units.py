@@ -1,9 +1,9 @@
 """The systemd units that keep a host as its ledger says."""
 
-import shlex
 import sys
 from pathlib import Path
 
+from vnpu.host import systemd
 from vnpu.model.layout import Layout
 
 FOLDER = Path("/etc/systemd/system")
@@ -18,7 +18,7 @@ Before=libvirtd.service virtqemud.service libvirt-guests.service podman-restart.
 Type=oneshot
 RemainAfterExit=yes
 ExecStart={vnpu} restore --wait 60
-# It starts the daemons of emulated cards, which must outlive it even if it fails.
+# It starts the task pool, which must outlive it even if it fails.
 KillMode=process
 
 [Install]
@@ -44,8 +44,7 @@ WantedBy=multi-user.target
 def texts(layout: Layout) -> dict[str, str]:
     """By file name. They run this very installation, on this state folder."""
     command = [sys.executable, "-m", "vnpu", *(() if layout.is_default else ("--state-dir", str(layout.state)))]
-    values = {"vnpu": shlex.join(command).replace("$", "$$"), "state": shlex.quote(str(layout.state))}
-    values = {key: value.replace("%", "%%") for key, value in values.items()}
+    values = {"vnpu": systemd.command_line(command), "state": systemd.words([layout.state])}
     suffix = "" if layout.is_default else f"-{layout.id}"
     units = {"restore": _RESTORE, "watch": _WATCH.replace("vnpu-restore", f"vnpu-restore{suffix}")}
     return {f"vnpu-{name}{suffix}.service": text.format(**values) for name, text in units.items()}

@@ -47,11 +47,12 @@ def fit(text: str | None, fitting: Fitting, skeleton: str | None = None) -> str:
     tuning.tune(editor, fitting, ours=bool(skeleton))
     for unit, device in _lacking(editor.root, had, units):
         devices.add(editor, unit, device, live=False)
-    if any(unit.kind == VFIO_USER for unit in units):
+    has_vfio_user = any(unit.kind == VFIO_USER for unit in units)
+    if has_vfio_user:
         qemu_devices.share_memory(editor)
     cells = len(fitting.placement.cells) if fitting.placement else 1
     for cell in (range(cells) if cells > 1 else [None]) if fitting.spare_ports else ():
-        PciBus(editor).keep_spare(fitting.spare_ports, cell)
+        PciBus(editor).keep_spare(fitting.spare_ports, cell, also_unlisted=has_vfio_user)
     _mark(editor, fitting, list(units), digest)
     return xml.to_text(editor.root, text)
 

@@ -8,6 +8,7 @@ from vnpu.render.editor import Editor, append
 from vnpu.render.xml import Element, integer
 
 _PORTS = ("pcie-root-port", "pcie-switch-downstream-port")
+_ANCHOR = "dmi-to-pci-bridge"
 _BUSES = 256
 _BUSES_FOR_A_NODE = 24  # An expander's share of the bus numbers: itself, and one for each root port.
 _LAST_SLOT, _FIRST_FREE_SLOT = 0x1E, 3  # i440fx keeps the lower ones for its chipset and video.
@@ -50,36 +51,68 @@ class PciBus:
         """The same for a device that libvirt does not know of, with the bus by QEMU's name.
 
         libvirt would give one of its own ports to the next device that the user adds, and the VM could not start.
-        So the port is unknown to it too. A running guest can only have a port that it has: the last, which
-        libvirt would take last.
+        So the port is unknown to it too. A running guest that has no such port free can only have one of libvirt's:
+        the last, which libvirt would take last.
         """
-        used = {one.properties.get("bus") for one in qemu_devices.listed(self._root).values()}
-        ports = qemu_devices.listed(self._root, qemu_devices.PORT_DRIVER)
-        if empty := [name for name in ports if name not in used]:
-            return empty[0], 0
+        empty = self._empty_unlisted_ports()
+        near = [name for name, its_cell in empty.items() if its_cell == cell]
+        if near or (live and empty):
+            return (near or list(empty))[0], 0
         if live or not self.is_express:
             bus, slot = self.place(cell, live)
             alike = [port for port in self._free_ports() if self._cell_of(port) == self._cell_of(bus)]
             return self._name_of(alike[-1] if self.is_express else bus), slot
-        bus, taken = (None if cell is None else self._expander(cell)) or 0, self._taken()
-        slots = [slot for slot in _SLOTS_FOR_PORTS if (bus, slot) not in taken]
-        if not slots:
-            raise DoesNotFit(f"The VM '{self._name}' has no slot left for another vfio-user device. Use ivshmem.")
-        number = bus << 5 | slots[0]
-        # libvirt's ports count their chassis from 1.
-        port = {"driver": qemu_devices.PORT_DRIVER, "id": f"vnpu.port{number}", "chassis": 0, "slot": number}
-        qemu_devices.add(self._editor, port | {"bus": self._name_of(bus), "addr": hex(slots[0])})
-        return str(port["id"]), 0
+        return self._add_unlisted_port(cell), 0
 
-    def keep_spare(self, count: int, cell: int | None) -> None:
+    def keep_spare(self, count: int, cell: int | None, also_unlisted: bool) -> None:
         for _ in range(count - sum(self._cell_of(port) == cell for port in self._free_ports())):
             self._add_port(cell)
+        for _ in range(count if also_unlisted and self.is_express else 0):
+            self._add_unlisted_port(cell)
 
     def is_in_use(self, controller: Element) -> bool:
         index = integer(controller, "index")
         if index == 0:
             return len(controller) > 0  # libvirt implies it, so only its settings matter.
-        return any(bus == index for bus, _ in self._taken())
+        is_shared = _place_of(controller.find("address"))[:2] in {place[:2] for place in self._unlisted_places()}
+        return is_shared or any(bus == index for bus, _ in self._taken())
+
+    def _empty_unlisted_ports(self) -> dict[str, int | None]:
+        """Each with its guest node."""
+        used = {one.properties.get("bus") for one in qemu_devices.listed(self._root).values()}
+        ports, buses = qemu_devices.listed(self._root, qemu_devices.PORT_DRIVER), self._buses_by_name()
+        return {
+            name: self._cell_of(buses.get(port.properties["bus"], 0))
+            for name, port in ports.items()
+            if name not in used
+        }
+
+    def _add_unlisted_port(self, cell: int | None) -> str:
+        """As a further function of a slot that libvirt knows to be taken, by a bridge that holds nothing.
+
+        libvirt fills only those slots that hold root ports alone.
+        """
+        self.root_controller()
+        bus = (None if cell is None else self._expander(cell)) or 0
+        anchors = self._root.findall(f"devices/controller[@model='{_ANCHOR}']/address[@multifunction='on']")
+        places = {*map(_place_of, self._root.findall("devices/*/address[@type='pci']")), *self._unlisted_places()}
+        slots = [slot for on, slot, _ in map(_place_of, anchors) if on == bus]
+        free = [(slot, function) for slot in slots for function in range(8) if (bus, slot, function) not in places]
+        slot, function = free[0] if free else (self._add_anchor(bus), 1)
+        numbers = {one.properties.get("slot") for one in qemu_devices.listed(self._root).values()}
+        number = next(number for number in itertools.count(1) if number not in numbers)
+        # libvirt's ports count their chassis from 1.
+        port = {"driver": qemu_devices.PORT_DRIVER, "id": f"vnpu.port{number}", "chassis": 0, "slot": number}
+        qemu_devices.add(self._editor, port | {"bus": self._name_of(bus), "addr": f"{slot:#x}.{function:#x}"})
+        return str(port["id"])
+
+    def _add_anchor(self, bus: int) -> int:
+        taken = self._taken()
+        for slot in _SLOTS_FOR_PORTS:
+            if (bus, slot) not in taken:
+                append_address(self._add_controller(_ANCHOR), bus, slot, multifunction=True)
+                return slot
+        raise DoesNotFit(f"The VM '{self._name}' has no slot left for another vfio-user device. Use ivshmem.")
 
     def _controllers(self) -> dict[int, Element]:
         """By index. libvirt gives each controller that has none the lowest that is unused."""
@@ -92,11 +125,17 @@ class PciBus:
         return indexed
 
     def _taken(self) -> set[tuple[int, int]]:
-        addresses = self._root.findall("devices/*/address[@type='pci']")
-        taken = {(integer(address, "bus", 0), integer(address, "slot", 0)) for address in addresses}
+        listed = map(_place_of, self._root.findall("devices/*/address[@type='pci']"))
+        return {(bus, slot) for bus, slot, _ in (*listed, *self._unlisted_places())}
+
+    def _unlisted_places(self) -> list[tuple[int, int, int]]:
         unlisted = [device.properties for device in qemu_devices.listed(self._root).values()]
-        buses = {self._name_of(index): index for index in (0, *self._controllers())} if unlisted else {}
-        return taken | {(buses[one["bus"]], int(one["addr"], 16)) for one in unlisted if one.get("bus") in buses}
+        buses = self._buses_by_name() if unlisted else {}
+        found = [(buses[one["bus"]], str(one["addr"]).partition(".")) for one in unlisted if one.get("bus") in buses]
+        return [(bus, int(slot, 16), int(function or "0", 16)) for bus, (slot, _, function) in found]
+
+    def _buses_by_name(self) -> dict[str, int]:
+        return {self._name_of(index): index for index in (0, *self._controllers())}
 
     def _name_of(self, bus: int) -> str:
         return qemu_devices.bus_name(self._root, bus, self.is_express)
@@ -163,6 +202,10 @@ class PciBus:
         if index >= _BUSES:
             raise DoesNotFit(f"The VM '{self._name}' has used all {_BUSES} PCI buses. Remove a controller.")
         return self._editor.add(self._editor.section("devices"), "controller", type="pci", index=index, model=model)
+
+
+def _place_of(address: Element | None) -> tuple[int, int, int]:
+    return integer(address, "bus", 0), integer(address, "slot", 0), integer(address, "function", 0)
 
 
 def append_address(device: Element, bus: int, slot: int, function: int = 0, multifunction: bool = False) -> None:

@@ -21,7 +21,7 @@ ACTIONS = {
     "image.store": _action("copying it", "image_store.store", "vm_folder.remove", "vm_folder.check_absent"),
     "vm.disk": _action("making its disk", "vm_folder.make", "vm_folder.remove", "vm_folder.check_absent"),
     "vm.payload": _action("packing what it carries", "vm_folder.pack_payload"),
-    "vm.define": _action("defining its domain", "editing.fit", "domains.undefine"),
+    "vm.define": _action("defining its domain", "editing.fit", "editing.undefine"),
     "vm.edit": _action("editing its domain", "editing.fit", "editing.unfit"),
     "vm.start": _action("starting", "domains.start", "domains.stop"),
     "vm.guest": _action("waiting for its guest, then setting it up", "booting.set_up", waits=True),

@@ -176,7 +176,7 @@ def define(uri: str, xml: str, validate: bool) -> None:
         connection(uri).defineXMLFlags(xml, bindings().VIR_DOMAIN_DEFINE_VALIDATE if validate else 0)
 
 
-def undefine(args: Args, _: None) -> None:
+def undefine(args: Args) -> None:
     libvirt = bindings()
     stop(args)  # It may have been started by hand.
     domain = find(args["uri"], args["uuid"])

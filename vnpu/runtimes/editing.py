@@ -7,7 +7,7 @@ from vnpu.model.domain import Facts, Fitting
 from vnpu.model.errors import VnpuError
 from vnpu.model.plan import Args
 from vnpu.render import edit, facts, xml
-from vnpu.runtimes import domains, plugging
+from vnpu.runtimes import confinement, domains, plugging
 
 _NO_QUOTA = -1
 
@@ -19,7 +19,9 @@ def fit(args: Args) -> None:
     uri, fitting, skeleton = args["uri"], from_plain(Fitting, args["fitting"]), args["skeleton"]
     domain = (domains.find if skeleton else domains.require)(uri, args["uuid"])
     if domain is None:
-        domains.define(uri, edit.fit(None, fitting, skeleton), validate=True)
+        text = edit.fit(None, fitting, skeleton)
+        confinement.admit(uri, args["uuid"], fitting.devices, facts.read(text).emulator_path, is_running=False)
+        domains.define(uri, text, validate=True)
         return
     with domains.explained(f"change '{domain.name()}'"):
         before = _definition(domain)
@@ -31,6 +33,7 @@ def fit(args: Args) -> None:
             changes = edit.plugging(domain.XMLDesc(), fitting, plugging.vfio_user_devices(domain))
         for unit, device in changes.unplug.items():
             plugging.unplug(domain, unit, device)
+        confinement.admit(uri, args["uuid"], fitting.devices, facts.read(after).emulator_path, domain.isActive())
         if after != before:
             domains.define(uri, after, validate=False)
         if domain.isActive():
@@ -44,6 +47,13 @@ def fit(args: Args) -> None:
 def unfit(args: Args, _: None) -> None:
     if domains.find(args["uri"], args["uuid"]) is not None:
         fit(args | {"fitting": {}})
+    else:
+        confinement.admit(args["uri"], args["uuid"], (), None, is_running=False)
+
+
+def undefine(args: Args, _: None) -> None:
+    domains.undefine(args)
+    confinement.admit(args["uri"], args["uuid"], (), None, is_running=False)
 
 
 def retune(uri: str, uuid: str, fitting: Fitting) -> None:

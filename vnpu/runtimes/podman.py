@@ -53,6 +53,11 @@ def _podman(
     return tools.run("podman", *global_options(), *arguments, timeout=timeout, check=check)
 
 
+def check_works() -> None:
+    """It sets up its storage, and looks for its runtime and its namespaces."""
+    _podman("info")
+
+
 def listing() -> dict[str, dict[str, Any]]:
     """podman's own description of each container, by name."""
     return {row["Names"][0]: row for row in json.loads(_podman("ps", "--all", "--format=json").stdout)}

@@ -7,7 +7,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from vnpu.host import tools
+from vnpu.host import machine, tools
 from vnpu.model import vm_files
 from vnpu.model.errors import BadInput, VnpuError
 from vnpu.model.plan import Args
@@ -109,14 +109,9 @@ def _make_disk(image: Path, disk: Path, owner: list[int]) -> None:
 
 
 def _readable_by(path: Path, user: int, group: int) -> bool:
-    def allows(place: Path, permission: int) -> bool:
-        status = place.stat()
-        shift = 6 if status.st_uid == user else 3 if status.st_gid == group else 0
-        return bool(status.st_mode & permission << shift)
-
     if user == os.geteuid():
         return True
-    return allows(path, stat.S_IROTH) and all(allows(folder, stat.S_IXOTH) for folder in path.parents)
+    return machine.mode_allows(path, user, group, stat.S_IROTH) and machine.can_enter(path, user, group)
 
 
 def _hand_over(path: Path, owner: list[int]) -> None:
