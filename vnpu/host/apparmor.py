@@ -1,6 +1,6 @@
 """What vnpu adds to libvirt's AppArmor profiles, in the places that libvirt leaves for additions.
 
-libvirt grants a VM what its XML names. It knows neither a vfio-user socket nor the files of a private QEMU.
+libvirt grants a VM neither a vfio-user socket, nor a hot-plugged ivshmem one, nor the files of a private QEMU.
 """
 
 from collections.abc import Iterable

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vnpu.host import apparmor, machine
 from vnpu.model.domain import Device
-from vnpu.model.transports import VFIO_USER
+from vnpu.model.transports import TRANSPORTS, VFIO_USER
 from vnpu.render import xml
 from vnpu.runtimes import domains
 
@@ -19,5 +19,7 @@ def admit(uri: str, uuid: str, devices: Iterable[Device], emulator: str | None, 
         apparmor.let_libvirt_run(private)
     capabilities = xml.parse(domains.connection(uri).getCapabilities(), "capabilities")
     if capabilities.find("host/secmodel[model='apparmor']") is not None:
-        sockets = [one.attachment.path for one in devices if one.attachment.kind == VFIO_USER]
+        # libvirt grants an ivshmem socket at a start, which is enough for those who cannot add rules.
+        kinds = TRANSPORTS if machine.is_root() else (VFIO_USER,)
+        sockets = [one.attachment.path for one in devices if one.attachment.kind in kinds]
         apparmor.grant(uuid, sockets, private, is_running)
