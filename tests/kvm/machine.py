@@ -7,10 +7,13 @@ import subprocess
 import tarfile
 import time
 
+import pytest
+
 from tests.kvm import build
 from tests.support.emulated_host import EmulatedHost
 from tests.support.machine import eventually
 
+KERNEL_CRASHED = 75  # The status on which scripts/test runs the tier once more.
 BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 CHECKOUT = "/home/tester/vnpu"
 VNPU = f"{CHECKOUT}/.venv/bin/vnpu"
@@ -21,6 +24,15 @@ class KvmHost(EmulatedHost):
     hardware = "-machine q35 -accel tcg,thread=multi -cpu EPYC,+svm,+npt,check=off -smp 2 -m 6G"
     kernel_options = "apparmor=1"
     image = staticmethod(build.image)
+    command_timeout = 3000
+
+    def ask(self, *arguments, **options):
+        try:
+            return super().ask(*arguments, **options)
+        except OSError:
+            if b"Kernel panic" in (self.folder / "console").read_bytes():
+                pytest.exit(f"The KVM host's kernel has crashed. {self.last_words()}", KERNEL_CRASHED)
+            raise
 
     def copy_checkout(self):
         listed = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]

@@ -11,7 +11,7 @@ from vnpu.host.machine import find_layout
 from vnpu.provision import private_qemu
 from vnpu.provision.images import KERNEL_OPTIONS
 
-BOOT_TIMEOUT, COMMAND_TIMEOUT = 180, 1500
+BOOT_TIMEOUT = 180
 DEVICES = """
     -nodefaults -display none -device virtio-rng-pci,addr=5
     -device virtio-blk-pci,drive=root,addr=2 -device virtio-9p-pci,fsdev=share,mount_tag=share,addr=3
@@ -26,6 +26,8 @@ def _qemu():
 
 class EmulatedHost:
     """A subclass gives `hardware`, `kernel_options` and `image`."""
+
+    command_timeout = 1500
 
     def __init__(self, folder):
         self.folder, self.share = folder, folder / "share"
@@ -89,7 +91,7 @@ class EmulatedHost:
         (self.share / "output").write_bytes(b"")
         redirected = f"exec >> /share/output 2>&1; {script}" if log else script
         pid = self.ask("guest-exec", path="/bin/sh", arg=["-lc", redirected])["pid"]
-        deadline = time.monotonic() + COMMAND_TIMEOUT
+        deadline = time.monotonic() + self.command_timeout
         with (self.share / "output").open(errors="replace") as output:
             while time.monotonic() < deadline:
                 time.sleep(1)
@@ -97,4 +99,4 @@ class EmulatedHost:
                 print(output.read(), end="", flush=True)
                 if state["exited"]:
                     return state.get("exitcode", 1)
-        sys.exit(f"The lab is still running `{script}` after {COMMAND_TIMEOUT} s. {self.last_words()}")
+        sys.exit(f"The lab is still running `{script}` after {self.command_timeout} s. {self.last_words()}")
