@@ -26,8 +26,8 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
-    # The shared guest runs until the session ends, and would take a CPU from any guest booted after it.
-    items.sort(key=lambda item: item.path.parent.name == "guest")
+    # Shared guests run until the session ends, and would take a CPU from any guest booted after them.
+    items.sort(key=lambda item: item.path.parent.name == "guest" or "vms" in item.fixturenames)
     for item in items:
         if item.path.parent.name in SLOW_TIERS and item.get_closest_marker("timeout") is None:
             item.add_marker(pytest.mark.timeout(SLOW_TIERS[item.path.parent.name]))

@@ -23,6 +23,7 @@ from vnpu.wire import documents
 from vnpu.wire.documents import Document, field
 
 _REPLY_TIMEOUT = 30
+_BUSY_TIMEOUT = 100  # A command can keep a slow guest's only vCPU from its agent.
 _BOOT_TIMEOUT = 300
 _SET_UP_TIMEOUT = 1800  # It may load large container images.
 _COMMAND_TIMEOUT = 180
@@ -88,8 +89,8 @@ class Guest:
         arguments = {"path": "/usr/bin/env", "arg": [f"PATH={_PATH}", *command], "capture-output": True}
         arguments |= {"input-data": base64.b64encode(stdin).decode()} if stdin else {}
         pid = field(self._ask("guest-exec", arguments), "pid", int)
-        started = time.monotonic()
-        while not (state := self._ask("guest-exec-status", {"pid": pid})).get("exited"):
+        started, seconds = time.monotonic(), min(max(timeout or math.inf, _REPLY_TIMEOUT), _BUSY_TIMEOUT)
+        while not (state := self._ask("guest-exec-status", {"pid": pid}, seconds)).get("exited"):
             waited = time.monotonic() - started
             if timeout is not None and waited > timeout:
                 raise NotReady(f"A command in '{self.name}' is still running after {timeout:g} s.")
@@ -130,7 +131,7 @@ class Guest:
             raise error_for(finished.status, f"In the VM '{self.name}': {reason}")
         return finished
 
-    def _ask(self, command: str, arguments: Document | None = None) -> Document:
+    def _ask(self, command: str, arguments: Document | None = None, seconds: float = _REPLY_TIMEOUT) -> Document:
         import libvirt_qemu
 
         request = json.dumps({"execute": command, "arguments": arguments or {}})
@@ -138,7 +139,7 @@ class Guest:
         if left <= 0:
             raise NotReady(f"The guest of '{self.name}' has not finished answering in {self._patience:g} s.")
         try:
-            reply = libvirt_qemu.qemuAgentCommand(self._domain, request, math.ceil(min(left, _REPLY_TIMEOUT)), 0)
+            reply = libvirt_qemu.qemuAgentCommand(self._domain, request, math.ceil(min(left, seconds)), 0)
         except domains.bindings().libvirtError as error:
             reason = _printable(str(error).encode()[:500])
             raise NotReady(f"The guest agent of '{self.name}' failed: {reason}. Is the VM up?") from error
