@@ -71,7 +71,8 @@ def test_no_package_is_removed(root, relations, status):
     theirs = stanzas({"theirs": dict.fromkeys(relations, f"other, {PACKAGE}")}, Maintainer="none", Description="none")
     root.write("/srv/theirs/DEBIAN/control", theirs)
     root.shell("cd /srv; chmod -R go+rX theirs; dpkg-deb --build theirs; dpkg --install theirs.deb")
-    root.apply("vnpu_packages", {"vnpu_packages_names": ["bash", PACKAGE]}, status=status)
+    outcomes = root.apply("vnpu_packages", {"vnpu_packages_names": ["bash", PACKAGE]}, status=status)
+    assert ("remove is disabled" in str(outcomes)) == bool(status)
     assert "install ok installed" in root.shell("dpkg --status theirs")
 
 

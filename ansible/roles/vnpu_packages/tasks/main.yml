@@ -1,4 +1,9 @@
 ---
+- name: Gather the facts that the play has not
+  ansible.builtin.setup:
+    gather_subset: ["!all"]
+  when: ansible_facts.pkg_mgr is not defined or ansible_facts.distribution is not defined
+
 - name: Install with apt
   when: ansible_facts.pkg_mgr == 'apt' and vnpu_packages_names | length > 0
   block:
