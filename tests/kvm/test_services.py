@@ -102,4 +102,4 @@ def test_after_a_reboot_cards_are_back_before_the_vms_that_need_them(host, vms, 
         classified(eventually(lambda: classify_in(host, "vfio-user", "c"), 900))
         classified(classify_at(host, users_slice))
     finally:
-        host.vnpu("start", "ivshmem")  # For its container.
+        host.vnpu("container-start", "caller", "--vm", "ivshmem")
