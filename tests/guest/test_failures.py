@@ -63,6 +63,7 @@ def failed_calls_around(guest, mishap):
     """Of the container `steady`, once it has carried on with no call left out."""
     failures = sum(line.startswith("failed") for line in guest.steady_lines())
     mishap()
+    time.sleep(2)  # Calls meet the gap before the next command mends it.
     count = len(guest.steady_lines())
     eventually(lambda: any(line.startswith("ok") for line in guest.steady_lines()[count + 1 :]), 120)
     lines = guest.steady_lines()

@@ -57,7 +57,10 @@ def _connect(path: Path) -> Channel:
                     f"The slice at {path} does not answer ({error.strerror or error}). "
                     "Run `vnpu slice-list` as its owner, which starts its card again."
                 ) from error
-            time.sleep(0.1)
+        except NotReady:  # A guest's agent answers so for a card that is starting again.
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.1)
 
 
 class Connection:
