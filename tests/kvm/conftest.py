@@ -21,7 +21,7 @@ def booted(tmp_path_factory):
     workloads.write_job(host.share / "job")
     with host.powered():
         host.root("cp -r /share/job /srv && chmod -R a+rX /srv/job")
-        host.use_huge_pages()
+        host.keep_guests_off_cpu_0()
         host.copy_checkout()
         yield host
 

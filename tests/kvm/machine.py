@@ -14,15 +14,13 @@ from tests.support.emulated_host import EmulatedHost
 from tests.support.machine import eventually
 
 BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
-HUGE_PAGES = ("enabled", "shmem_enabled", "defrag")
 CHECKOUT = "/home/tester/vnpu"
 VNPU = f"{CHECKOUT}/.venv/bin/vnpu"
 
 
 class KvmHost(EmulatedHost):
-    # QEMU emulates AMD's SVM, which is what gives this host a /dev/kvm. One thread runs both CPUs: each restore of an
-    # FPU rewrites CPU 0's SVM flags without a lock (cpu_clear_ignne), which crashes a kernel that runs a guest there.
-    hardware = "-machine q35 -accel tcg,thread=single -cpu EPYC,+svm,+npt,check=off -smp 2 -m 6G"
+    # QEMU emulates AMD's SVM, which is what gives this host a /dev/kvm.
+    hardware = "-machine q35 -accel tcg,thread=multi -cpu EPYC,+svm,+npt,check=off -smp 3 -m 6G"
     kernel_options = "apparmor=1"
     image = staticmethod(build.image)
     command_timeout = 3000
@@ -35,10 +33,9 @@ class KvmHost(EmulatedHost):
                 pytest.exit(f"The KVM host's kernel has crashed. {self.last_words()}", 1)
             raise
 
-    def use_huge_pages(self):
-        """Also for vfio-user's shared RAM. On the emulated SVM, each nested page fault is slow."""
-        rules = "".join(f"w /sys/kernel/mm/transparent_hugepage/{one} - - - - always\n" for one in HUGE_PAGES)
-        self.root(f"printf '{rules}' > /etc/tmpfiles.d/lab.conf && systemd-tmpfiles --create lab.conf")
+    def keep_guests_off_cpu_0(self):
+        """QEMU's cpu_clear_ignne() lets any CPU rewrite CPU 0's SVM flags without a lock, which crashes the host."""
+        self.root("for name in machine user; do systemctl set-property $name.slice AllowedCPUs=1-2 || exit; done")
 
     def copy_checkout(self):
         listed = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]

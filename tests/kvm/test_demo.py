@@ -41,7 +41,7 @@ def test_an_engine_that_cannot_be_imported_fails_doctor_and_card_create(host):
     host.root(f"touch /tmp/empty && mount --bind /tmp/empty {library}")
     try:
         findings = json.loads(host.root(f"{VNPU} doctor --json", status=5))
-        refusal = host.root(f"{VNPU} --state-dir /srv/other card-create broken --cpus 0 --memory 1GiB 2>&1", status=5)
+        refusal = host.root(f"{VNPU} --state-dir /srv/other card-create broken --cpus 2 --memory 1GiB 2>&1", status=5)
     finally:
         host.root(f"umount --lazy {library}")
     (engine,) = (one for one in findings if one["check"] == "engine")

@@ -39,7 +39,7 @@ def property_of(host, unit, name):
 @pytest.fixture
 def users_slice(host):
     """Its socket. The card was made in a login that has ended, and logind kills what a login leaves."""
-    host.user(f"{VNPU} card-create own --cpus 0 --memory 1GiB && {VNPU} slice-create mine --share 50")
+    host.user(f"{VNPU} card-create own --cpus 2 --memory 1GiB && {VNPU} slice-create mine --share 50")
     socket = host.root("ls /run/user/*/vnpu/*/slices/mine/slice.sock").strip()
     eventually(lambda: " user " not in host.root("loginctl --no-legend list-sessions"), 120)
     yield socket
@@ -72,7 +72,7 @@ def test_a_killed_supervisor_comes_back_with_its_slices(host, vms, signal):
 
 def test_a_state_folders_name_stays_text_in_a_unit(host):
     vnpu = ("--state-dir", """/srv/a b%n$HOME'"\\x41é""")
-    host.vnpu(*vnpu, "card-create", "odd", "--cpus", "0", "--memory", "1GiB")
+    host.vnpu(*vnpu, "card-create", "odd", "--cpus", "2", "--memory", "1GiB")
     try:
         host.vnpu(*vnpu, "slice-create", "odd", "--share", "50")
         host.root(f"systemctl restart {host.json(*vnpu, 'card-info', 'odd')['unit']}")
