@@ -28,6 +28,7 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(items):
     # Shared guests run until the session ends, and would take a CPU from any guest booted after them.
     items.sort(key=lambda item: item.path.parent.name == "guest" or "vms" in item.fixturenames)
+    items.sort(key=lambda item: item.get_closest_marker("last") is not None)
     for item in items:
         if item.path.parent.name in SLOW_TIERS and item.get_closest_marker("timeout") is None:
             item.add_marker(pytest.mark.timeout(SLOW_TIERS[item.path.parent.name]))

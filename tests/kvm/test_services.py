@@ -89,17 +89,15 @@ def assert_capped(host, worker, card, memory):
     return group
 
 
+@pytest.mark.last
 def test_after_a_reboot_cards_are_back_before_the_vms_that_need_them(host, vms, users_slice):
     unit = host.json("card-info", "npu0")["unit"]
     for vm in ("ivshmem", "vfio-user"):
         host.vnpu("autostart", vm)
         host.guest(vm, "sync")
     host.reboot()
-    try:
-        card_up = int(property_of(host, unit, "ActiveEnterTimestampMonotonic"))
-        assert 0 < card_up <= int(property_of(host, "libvirtd", "InactiveExitTimestampMonotonic"))
-        classified(eventually(lambda: classify_in(host, "ivshmem", "a"), 900))
-        classified(eventually(lambda: classify_in(host, "vfio-user", "c"), 900))
-        classified(classify_at(host, users_slice))
-    finally:
-        host.vnpu("container-start", "caller", "--vm", "ivshmem")
+    card_up = int(property_of(host, unit, "ActiveEnterTimestampMonotonic"))
+    assert 0 < card_up <= int(property_of(host, "libvirtd", "InactiveExitTimestampMonotonic"))
+    classified(eventually(lambda: classify_in(host, "ivshmem", "a"), 900))
+    classified(eventually(lambda: classify_in(host, "vfio-user", "c"), 900))
+    classified(classify_at(host, users_slice))
