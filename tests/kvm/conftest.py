@@ -58,7 +58,7 @@ def vms(booted, quickstart):
     }
     (booted.share / "spec.yaml").write_text(yaml.safe_dump(spec))
     # From a unit that has ended, and whose every process has been killed, by the time that any test begins.
-    booted.root(f"cp /share/spec.yaml /srv && systemd-run --wait --pipe --collect --unit=creator {VNPU} apply /srv/spec.yaml")
+    booted.root(f"cp /share/spec.yaml /srv && systemd-run --wait --pipe --unit=creator {VNPU} apply /srv/spec.yaml")
     assert booted.root("systemctl is-active creator", status=None) == "inactive\n"
     units = json.loads(booted.root("systemctl list-units --output=json 'vnpu-*'"))
     yield {unit["unit"].rpartition("-")[0]: unit["sub"] for unit in units}

@@ -13,9 +13,10 @@ from vnpu.provision.images import KERNEL_OPTIONS
 
 BOOT_TIMEOUT = 180
 DEVICES = """
-    -nodefaults -display none -device virtio-rng-pci,addr=5
-    -device virtio-blk-pci,drive=root,addr=2 -device virtio-9p-pci,fsdev=share,mount_tag=share,addr=3
-    -device virtio-serial-pci,addr=4 -device virtserialport,chardev=agent,name=org.qemu.guest_agent.0
+    -nodefaults -display none -device virtio-rng-pci,bus=pcie.0,addr=5
+    -device virtio-blk-pci,drive=root,bus=pcie.0,addr=2
+    -device virtio-9p-pci,fsdev=share,mount_tag=share,bus=pcie.0,addr=3
+    -device virtio-serial-pci,bus=pcie.0,addr=4 -device virtserialport,chardev=agent,name=org.qemu.guest_agent.0
 """
 
 
