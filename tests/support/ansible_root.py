@@ -60,7 +60,8 @@ class ThrowawayRoot:
 
     def apply(self, role, variables, *flags, tasks="main", status=0):
         include = {"ansible.builtin.include_role": {"name": f"vnpu.vnpu.{role}", "tasks_from": tasks}}
-        play = {"vars": variables, "environment": self.environment, "tasks": [include]}
+        facts = [{"ansible.builtin.setup": {"gather_subset": "!all"}}] * (tasks != "main")  # Only main gathers its own.
+        play = {"vars": variables, "environment": self.environment, "tasks": [*facts, include]}
         return self._ansible.play(play, *flags, inside=self.inside, status=status)
 
     def source(self):
