@@ -2,7 +2,7 @@
   <name>render</name>
   <uuid>5c19321a-115a-59c6-ae7a-e4c2d68c2f53</uuid>
   <metadata>
-    <vnpu:vm xmlns:vnpu="urn:vnpu:domain:1" skeleton="7aec0e67d36e3498" owns="8-9,24-25,31">
+    <vnpu:vm xmlns:vnpu="urn:vnpu:domain:1" skeleton="7aec0e67d36e3498" parts="@type=7386dc os@firmware=2ae51a cpu@mode=99e68d os/type=9ff7cb features/acpi=3b0214 features/apic=ca426f" owns="8-9,24-25,31">
       <vnpu:slice name="gpu" card="pci_0000_83_00_0"/>
       <vnpu:device kind="pci" members="0000:83:00.0 0000:83:00.1"/>
     </vnpu:vm>

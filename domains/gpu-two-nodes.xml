@@ -2,7 +2,7 @@
   <name>train</name>
   <uuid>b1606be7-4b3e-5081-895a-9d62da21fc82</uuid>
   <metadata>
-    <vnpu:vm xmlns:vnpu="urn:vnpu:domain:1" skeleton="909bfbf3093a7f4c" owns="1-2,8-9,17-18,24-25">
+    <vnpu:vm xmlns:vnpu="urn:vnpu:domain:1" skeleton="909bfbf3093a7f4c" parts="@type=7386dc os@firmware=2ae51a cpu@mode=99e68d os/type=9ff7cb features/acpi=3b0214 features/apic=ca426f" owns="1-2,8-9,17-18,24-25">
       <vnpu:slice name="gpu0" card="pci_0000_03_00_0"/>
       <vnpu:slice name="gpu1" card="pci_0000_83_00_0"/>
       <vnpu:device kind="pci" members="0000:03:00.0 0000:03:00.1"/>

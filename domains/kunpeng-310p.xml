@@ -2,7 +2,7 @@
   <name>ascend</name>
   <uuid>ba98ff56-84a2-5865-b7be-cd1a5e74bb6b</uuid>
   <metadata>
-    <vnpu:vm xmlns:vnpu="urn:vnpu:domain:1" skeleton="ca163c89c77e2c48" owns="1-8">
+    <vnpu:vm xmlns:vnpu="urn:vnpu:domain:1" skeleton="ca163c89c77e2c48" parts="@type=7386dc os@firmware=2ae51a cpu@mode=99e68d os/type=977c24 features/acpi=3b0214 features/gic=7a0d87" owns="1-8">
       <vnpu:slice name="ascend-custom_pci_19e5_d500-0" card="pci_0000_01_00_0"/>
       <vnpu:slice name="ascend-custom_pci_19e5_d500-1" card="pci_0000_02_00_0"/>
       <vnpu:device kind="pci" members="0000:01:00.0"/>

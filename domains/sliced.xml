@@ -2,7 +2,7 @@
   <name>infer</name>
   <uuid>810bfad3-7ae8-59d1-a2b2-f2ddf1848222</uuid>
   <metadata>
-    <vnpu:vm xmlns:vnpu="urn:vnpu:domain:1" skeleton="78240fe557f2c55f" owns="">
+    <vnpu:vm xmlns:vnpu="urn:vnpu:domain:1" skeleton="78240fe557f2c55f" parts="@type=7386dc cpu@mode=99e68d os/type=9ff7cb features/acpi=3b0214 features/apic=ca426f features/ioapic=bf56f7 devices/iommu=b8ff8c disk:payload.squashfs=74d013" owns="">
       <vnpu:slice name="a" card="npu0"/>
       <vnpu:device kind="ivshmem" members="vnpu-a"/>
     </vnpu:vm>

@@ -2,7 +2,7 @@
   <name>tenant</name>
   <uuid>f15926c8-81a2-5bc4-a184-d48e08dfc5f3</uuid>
   <metadata>
-    <vnpu:vm xmlns:vnpu="urn:vnpu:domain:1" skeleton="a4d773e35ee28d0d" owns="1-2">
+    <vnpu:vm xmlns:vnpu="urn:vnpu:domain:1" skeleton="a4d773e35ee28d0d" parts="@type=7386dc os@firmware=2ae51a cpu@mode=99e68d os/type=9ff7cb os/firmware=10d3a7 features/acpi=3b0214 features/apic=ca426f features/ioapic=bf56f7 devices/iommu=b8ff8c disk:payload.squashfs=d92a9a" owns="1-2">
       <vnpu:slice name="whole" card="npu0"/>
       <vnpu:device kind="ivshmem" members="vnpu-whole"/>
     </vnpu:vm>

@@ -59,7 +59,7 @@ def test_a_change_is_made_wholly_on_the_other_host(desk, alpha):
 
 
 def test_files_that_a_command_reads_travel_with_it(desk, alpha):
-    spec = "slices: [{name: carried, share: 5}]\n"
+    spec = "name: mine\nslices: [{name: carried, share: 5}]\n"
     desk.sh("mkdir /run/only-here && cat > '/run/only-here/my spec.yaml'", input=spec)
     desk.sh(f"cd /run/only-here && vnpu -c {ALPHA} apply './my spec.yaml'")
     assert "carried" in alpha.names("slice-list")

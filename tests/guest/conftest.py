@@ -7,6 +7,7 @@ A test that needs another boot, or cannot undo its change, belongs in tests/vm/t
 """
 
 import hashlib
+from pathlib import Path
 
 import pytest
 
@@ -57,7 +58,9 @@ def booted(images, own_image, shared_host):
     eventually(guest.steady_lines, 120)
     eventually(lambda: host.json("slice-info", "c")["state"] == "available")
     yield guest
-    host.run("delete", spec)
+    guest.sh("echo unsynced > /root/last")
+    (disk,) = host.json("delete", spec)["kept"]
+    assert b"unsynced\n" in Path(disk).read_bytes()  # The guest was shut down, and not cut off.
     assert guest.name not in [row["name"] for row in host.json("list", "--all")]
     assert fingerprint(images.image) == image_before
 

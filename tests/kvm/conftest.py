@@ -62,7 +62,7 @@ def vms(booted, quickstart):
     assert booted.root("systemctl is-active creator", status=None) == "inactive\n"
     units = json.loads(booted.root("systemctl list-units --output=json 'vnpu-*'"))
     yield {unit["unit"].rpartition("-")[0]: unit["sub"] for unit in units}
-    booted.vnpu("delete", "/srv/spec.yaml")
+    booted.vnpu("delete", "--remove-all-storage", "/srv/spec.yaml")
     assert booted.root("find /etc/systemd /run/systemd/system /sys/fs/cgroup /run/vnpu -name 'vnpu-*'") == ""
     assert booted.root("find /etc/apparmor.d -name '*.vnpu'") == ""
     assert booted.denials() == ""

@@ -6,7 +6,11 @@ import pytest
 
 from tests.support.machine import CHECKOUT
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md")), *sorted(CHECKOUT.glob("qemu-devices/*.md"))]
+PAGES = [
+    *sorted(CHECKOUT.glob("*.md")),
+    *sorted((CHECKOUT / "docs").glob("*.md")),
+    *sorted(CHECKOUT.glob("qemu-devices/*.md")),
+]
 
 
 def anchors(page):

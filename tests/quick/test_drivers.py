@@ -36,7 +36,8 @@ def case(request, rig):
     set_up(rig)
     yield "npu0" if request.param == "emulated" else CARD, *facts
     if request.param == "emulated":
-        rig.run("delete", rig.spec(slices=[{"name": row["name"], "share": 1} for row in rig.json("slice-list")]))
+        for row in rig.json("slice-list"):
+            rig.run("slice-delete", row["name"])
         rig.run("card-delete", "npu0")
 
 

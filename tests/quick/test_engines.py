@@ -14,6 +14,7 @@ from tests.support.models import NEGATE, assert_works
 from tests.support.rig import CARD
 from vnpu.drivers import emulated
 from vnpu.host import daemons
+from vnpu.model.driver import Reading
 from vnpu.model.errors import BadInput, DoesNotFit
 from vnpu.wire import control
 
@@ -112,6 +113,16 @@ def test_an_engine_claims_the_card_beneath_it(rig, told):
         on_gpu(rig, "gpu", 1)
 
 
+def test_a_failing_card_is_reported_on_its_engines_slices(rig, told, monkeypatch):
+    on_gpu(rig, "gpu", 1)
+    rig.cut("a", "--share", 25, card="gpu")
+    monkeypatch.setattr(emulated.EmulatedDriver, "read", lambda *_: Reading(slices={"a": {}}))
+    assert rig.json("card-info", "gpu")["problem"] is None
+    (rig.kernel.folder(CARD) / "config").write_bytes(b"\xff" * 64)
+    for row in (rig.json("card-info", "gpu"), rig.json("slice-info", "a")):
+        assert row["state"] == "unavailable" and f"Its engine's card, {CARD}" in row["problem"]
+
+
 def test_a_real_cards_slice_refuses_what_only_a_vnpu_can_do(rig):
     rig.ascend()
     for option in (("--priority", "high"), ("--ceiling", 50), ("--policy", "fixed")):
@@ -120,3 +131,12 @@ def test_a_real_cards_slice_refuses_what_only_a_vnpu_can_do(rig):
     rig.cut("a", "--share", 25)
     with pytest.raises(BadInput, match="cannot resize"):
         rig.run("slice-resize", "a", "--share", 50)
+
+
+@pytest.mark.parametrize("name", ["cann", "migraphx", "openvino"])
+def test_an_engine_that_cannot_cap_memory_is_refused_unless_that_is_waived(rig, name):
+    rig.kernel.add(CARD)
+    create = ("card-create", "c", "--cpus", CARD_CPU, "--memory", "1G", "--engine", name, "--device", CARD, "--dry-run")
+    with pytest.raises(BadInput, match="cannot hold a slice to its memory"):
+        rig.run(*create)
+    assert rig.json(*create, "--no-memory-cap")["changed"]

@@ -177,3 +177,10 @@ def test_a_store_of_format_2_opens_whole(tmp_path):
     assert found["slice/web-vnpu-0"].record.attachment.kind == "vfio-user"
     (define,) = [step.args for step in found["vm/web"].steps if "skeleton" in step.args]
     assert "vfio-user-pci" in edit.fit(None, from_plain(Fitting, define["fitting"]), define["skeleton"])
+
+
+def test_an_earlier_format_learns_which_domain_each_port_is_for(tmp_path):
+    _, found = released(tmp_path, 1)
+    uuid = found["vm/infer"].record.uuid
+    assert (found["slice/a"].record.domain, found["slice/a"].steps[2].args["domain"]) == (uuid, uuid)
+    assert found["slice/batch"].record.domain is None and "domain" not in found["slice/batch"].steps[2].args

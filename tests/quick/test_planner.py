@@ -114,14 +114,8 @@ def test_a_running_vm_is_never_restarted():
     assert "next start" in plan(Spec(vms=(replace(VM, vcpus=2),)), host).warnings[0]
     with pytest.raises(VnpuError, match="vnpu shutdown v"):
         plan(Spec(vms=(replace(VM, containers=(inner("p", 100),)),)), host)
-    with pytest.raises(VnpuError, match="discard the disk"):
-        plan(Spec(vms=(replace(VM, image="/other"),)), host)
-
-
-def test_other_boot_settings_write_the_domain_anew_with_a_warning():
-    host = after(Spec(vms=(VmSpec("v"),)))
-    assert plan(Spec(vms=(VmSpec("v", vcpus=2),)), host).warnings == ()
-    assert "edits made to it by hand" in plan(Spec(vms=(VmSpec("v", firmware="efi"),)), host).warnings[0]
+    with pytest.raises(VnpuError, match="keeps its disk"):
+        plan(Spec(vms=(replace(VM, image=None),)), host)
 
 
 def test_a_vm_loses_a_slice_only_by_pruning():

@@ -5,6 +5,8 @@ import os
 import select
 import socket
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -76,6 +78,36 @@ def leases_on(card):
     return [(one["name"], one["share"]) for one in card.json("slice-info", "held")["guest_slices"]]
 
 
+def test_a_port_serves_only_the_qemu_with_its_owners_uuid(card):
+    folder = card.layout.port_folder("held")
+    program = "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect(sys.argv[1]); sys.exit(any(s.recv(8)))"
+
+    def is_served(uuid):
+        return subprocess.run([sys.executable, "-c", program, folder / "ivshmem.sock", "-uuid", uuid]).returncode == 0
+
+    (folder / "domain").write_text("1234")
+    try:
+        assert [is_served(uuid) for uuid in ("1234", "12345", "9")] == [True, False, False]
+    finally:
+        (folder / "domain").write_text("")
+
+
+@pytest.mark.parametrize(
+    ("policy", "terms", "breaks"),
+    [("hybrid", {"share": 0}, "fixed"), ("fixed", {"priority": "high"}, "hybrid")],
+)
+def test_the_host_cannot_choose_a_policy_that_breaks_a_guests_slice(card, plug, policy, terms, breaks):
+    card.run("card-set", "npu0", "--policy", policy)
+    with plug() as guest:
+        guest.link.call("set_leases", leases=[lease("x", **terms)])
+        assert "held@x" in card.run("card-set", "npu0", "--policy", breaks, status=2).stderr
+        assert guest.link.call("status")["policy"] == policy
+        guest.link.call("set_leases", leases=[lease("x", **terms)], policy=policy)
+        card.run("card-set", "npu0", "--policy", breaks)
+    eventually(lambda: leases_on(card) == [])
+    card.run("card-set", "npu0", "--policy", "fixed")
+
+
 def test_leases_last_until_the_guest_resets_or_goes(card, plug):
     with plug() as guest:
         assert guest.link.window.identity[:2] == ("held", 256 * MIB)
@@ -144,7 +176,7 @@ def test_each_qemu_gets_a_clean_window_and_a_second_is_turned_away(card, plug):
         first.link.reset()
         first.window[-6:] = b"secret"
         with sockets.connect(card.layout.port_folder("held") / "ivshmem.sock", 10) as second:
-            assert second.recv(8) == b""
+            assert struct.unpack("<q", second.recv(8)) != (0,)  # Not the version that QEMU goes on with.
         first.link.call("ping")
     with plug() as later:
         assert later.window[-6:] == bytes(6)

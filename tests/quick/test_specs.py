@@ -44,8 +44,10 @@ def test_a_spec_reads_as_written(load):
         EXAMPLE.replace("card: npu0", "<<: {card: npu0, share: 1}"),
         EXAMPLE.replace("GiB", " gib").replace("share: 50", "share: 50.0%"),
         json.dumps(yaml.safe_load(EXAMPLE), indent="\t"),
+        f"---\n{EXAMPLE}---\n# The end.\n",
+        EXAMPLE.replace("name: example", "name: !!str example"),
     ],
-    ids=["bom", "utf-16", "utf-16-unmarked", "crlf", "merge", "spelling", "json"],
+    ids=["bom", "utf-16", "utf-16-unmarked", "crlf", "merge", "spelling", "json", "markers", "standard-tag"],
 )
 def test_however_it_was_saved(load, saved):
     assert load(saved) == load(EXAMPLE)
@@ -98,6 +100,19 @@ def test_paths_are_relative_to_the_spec_and_text_stays_text(load, tmp_path):
         ("vms: &a [*a]", "inside what it names"),
         ('vms: [{name: a, description: "\\a"}]', "control character"),
         ("vms: [{name: a, existing: true, image: disk}]", "Remove image"),
+        ("vms:\n- name: !env NAME", "line 2: .* the tag !env"),
+        ("vms: !include [vms.yaml]", "the tag !include"),
+        ("name: !!binary YQ==", "the tag !!binary"),
+        ("vms: []\n---\ncards: []", "line 3: A second YAML document"),
+        ("name: &a x\nvms: &a []", "duplicate anchor.*on line 1, second occurrence"),
+        ("name: *a", r"alias \*a names no anchor"),
+        pytest.param(f"name: [&s {'x' * 400_000}, *s, *s]", "expands to over 1MiB", id="alias-bytes"),
+        pytest.param(f"containers: [{{command: {'x' * 900_000}}}]", "as a list", id="long-command"),
+        pytest.param(f"cards: [{{emulated: {{cpus: '1{' ' * 900_000}1'}}}}]", "^.{0,800}0-7", id="long-blank"),
+        pytest.param(f"cards: [{{emulated: {{cpus: '{'0-8191,' * 140_000}x'}}}}]", "not a CPU list", id="many-ranges"),
+        pytest.param(
+            f"vms: [{{properties: {{'pci_passthrough:alias': 'a{' ' * 900_000}a'}}}}]", "NAME:COUNT", id="long-alias"
+        ),
         pytest.param("[" * 33, "nested too deeply", id="deep"),
         pytest.param("[" * 500_000, "nest", id="very-deep"),
         pytest.param("#" * (2 << 20), "over 1MiB", id="large"),

@@ -106,7 +106,7 @@ def test_format_1_is_read_and_a_newer_one_is_left_alone(tmp_path):
 
 def test_a_damaged_store_is_named(tmp_path):
     (tmp_path / FILE_NAME).write_text("not a database" * 100)
-    with pytest.raises(NotReady, match=r"tasks\.sqlite.*remove it"):
+    with pytest.raises(NotReady, match=r"tasks\.sqlite.*backup"):
         Store(tmp_path)
 
 

@@ -86,7 +86,8 @@ def test_a_vm_keeps_its_transport_when_qemu_is_upgraded_and_changes_it_only_whil
         plan(vm(transport="vfio-user"), with_domain(host, text_of(host), running=True))
     changed = after(vm(transport="vfio-user"), host)
     assert transport_of(change(changed, vm_changes.attach, "b", False), "b") == "vfio-user"
-    assert text_of(after(vm(transport="ivshmem"), changed)) == text_of(host)
+    back = text_of(after(vm(transport="ivshmem"), changed))
+    assert "<shmem" in back and "vfio-user" not in back and "memoryBacking" not in back
 
 
 def test_what_cannot_be_had_is_refused():

@@ -220,3 +220,14 @@ def test_mig_is_not_switched_on_unasked(rig):
     rig.nvidia("Disabled")
     with pytest.raises(NotReady, match="-mig 1"):
         rig.cut("a", "--share", 14)
+
+
+def test_a_chip_never_gets_the_node_of_its_logic_id(rig):
+    tool = rig.ascend()
+    (rig.dev / "davinci0").touch()  # Another card's, which makes this one's logic id 1.
+    rig.cut("a", "--share", 100)
+    assert [node["path"] for node in rig.cdi("a")["deviceNodes"] if node["path"][-1].isdigit()] == ["/dev/davinci2"]
+    rig.run("slice-delete", "a")
+    tool.info_phyid_remap = lambda _: "This device does not support querying phyid-remap."
+    with pytest.raises(NotReady, match="could get another card's"):
+        rig.cut("a", "--share", 100)

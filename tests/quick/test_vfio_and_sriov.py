@@ -203,17 +203,61 @@ def test_other_commands_go_on_while_a_write_blocks(rig):
     assert made == ["available"]
 
 
-def test_a_card_without_a_reset_warns_and_one_that_dies_is_never_given_again(rig, caplog):
+def test_a_card_that_dies_in_its_reset_is_never_given_again(rig):
     rig.kernel.add(CARD, group=1)
     rig.kernel.add(AUDIO, group=1, kind=0x040300)
     (rig.kernel.folder(AUDIO) / "reset").unlink()
     rig.kernel.fatal_resets.add(CARD)
     rig.give()
-    assert f"{AUDIO} cannot be reset" in caplog.text
     rig.run("delete", rig.folder / "spec.yaml")
     assert "reads as all ones" in rig.json("card-info", CARD)["problem"]
     with pytest.raises(DoesNotFit, match="has failed"):
         rig.give(name="b")
+
+
+@pytest.mark.parametrize("fault", ["fails", "is missing"])
+@pytest.mark.parametrize("how", [("--share", 100), VF], ids=["whole", "vf"])
+def test_what_was_not_reset_goes_to_no_other_tenant_until_it_is(rig, how, fault):
+    rig.kernel.add(CARD, vfs=1, ids="8086:0001")
+    function = rig.cut("a", *how)["specification"]["instance"] or CARD
+    rig.domain("first"), rig.domain("second")
+    rig.run("attach-slice", "first", "a")
+    if fault == "fails":
+        rig.kernel.failures["reset"] = errno.ENOTTY
+    else:
+        (rig.kernel.folder(function) / "reset").unlink()
+    rig.run("detach-slice", "first", "a")
+    with pytest.raises(DoesNotFit, match="could not be reset after the VM 'first'"):
+        rig.run("attach-slice", "second", "a")
+    if fault == "fails":
+        with pytest.raises(NotReady, match="cannot reset"):
+            rig.run("card-enable", CARD)
+        rig.kernel.failures.clear()
+    assert rig.json("card-enable", CARD)["changed"]
+    rig.run("attach-slice", "second", "a")
+
+
+@pytest.mark.parametrize("one_group", [False, True])
+def test_an_apus_usb_controller_stays_with_the_host(rig, one_group):
+    usb, place = "0000:01:00.3", {"group": 1} if one_group else {}
+    rig.kernel.add(CARD, "amdgpu", ids="1002:164e", kind=0x030000, boot_vga=0, **place)
+    rig.kernel.add(AUDIO, "snd_hda_intel", ids="1002:1640", kind=0x040300, **place)
+    rig.kernel.add(usb, "xhci_hcd", ids="1022:15b6", kind=0x0C0330, **place)
+    if one_group:
+        with pytest.raises(DoesNotFit, match=f"shares IOMMU group 1 with {usb}"):
+            rig.give()
+    else:
+        assert rig.give().XMLDesc().count("<hostdev") == 2
+    assert rig.kernel.driver(usb) == "xhci_hcd"
+
+
+def test_a_copy_of_a_domain_does_not_start_on_the_originals_card(rig):
+    rig.kernel.add(CARD)
+    rig.give()
+    copy = rig.domain("copy", hostdev(1))
+    with pytest.raises(VnpuError, match="slice 'a', which is not its own"):
+        rig.run("start", "copy")
+    assert not copy.isActive()
 
 
 def test_another_card_at_the_same_address_is_left_alone(rig):

@@ -34,6 +34,7 @@ def between_boundaries(function):
 
 
 for name, action in ACTIONS.items():
-    ACTIONS[name] = replace(action, do=between_boundaries(action.do), undo=between_boundaries(action.undo))
+    parts = {part: getattr(action, part) for part in ("do", "undo", "leave")}
+    ACTIONS[name] = replace(action, **{part: between_boundaries(one) for part, one in parts.items() if one})
 Journal._commit = between_boundaries(Journal._commit)
 main(*sys.argv[2:])

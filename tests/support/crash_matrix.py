@@ -7,6 +7,8 @@ import sys
 
 from tests.support.machine import CHECKOUT, eventually, traces_of
 
+ALL = "--remove-all-storage"
+
 
 def crashed(host, point, *arguments):
     command = [sys.executable, "-m", "tests.support.crash", str(point), "--state-dir", str(host.layout.state)]
@@ -21,7 +23,7 @@ def outcomes(host, verb, spec, slices, check_whole, check_gone=lambda: None):
     for point in itertools.count():
         if verb == "delete":
             host.run("apply", spec)
-        if not crashed(host, point, verb, spec):
+        if not crashed(host, point, verb, spec, *[ALL] * (verb == "delete")):
             break
         rows = host.json("slice-list")
         found.append(bool(rows))
@@ -30,7 +32,7 @@ def outcomes(host, verb, spec, slices, check_whole, check_gone=lambda: None):
             assert all(row["state"] != "unavailable" for row in rows)
             check_whole()
             if verb == "apply":
-                host.run("delete", spec)
+                host.run("delete", ALL, spec)
         else:
             check_gone()
             eventually(lambda: traces_of(host.layout) == [])

@@ -51,7 +51,11 @@ class NpuSmi:
         return answer(getattr(self, f"{arguments[0]}_{options.get('-t', 'all')}".replace("-", "_"))(options))
 
     def info_all(self, _):
-        return f"| 5   310P3 | {self.health} | NA  37  0 / 0 |\n| 0   2 | {self.address.upper()} | 0  1848 / 21525 |\n"
+        return f"| 5   310P3 | {self.health} | NA  37  0 / 0 |\n| 0   1 | {self.address.upper()} | 0  1848 / 21525 |\n"
+
+    def info_phyid_remap(self, options):
+        ids = {"Chip Physical ID": 2, "Chip Logic ID": 1, "NPU ID": 5, "Chip ID": 0}
+        return "".join(f"\t{key:<30}:{value}\n" for key, value in ids.items()) if options["-p"] == "2" else "Error"
 
     def info_topo(self, _):
         return "This device does not support querying topo."

@@ -16,6 +16,7 @@ import yaml
 from vnpu.host.machine import default_uri, find_layout
 from vnpu.ledger.store import Ledger
 from vnpu.manager import Manager
+from vnpu.model.belongings import EVERYTHING
 from vnpu.runtime import InferenceSession
 
 CARD_CPU = max(os.sched_getaffinity(0))
@@ -115,7 +116,7 @@ class TestHost:
         manager = Manager(self.layout, default_uri())
         with contextlib.closing(manager.ledger):
             manager.journal.recover()
-            manager.delete(manager.ledger.resources())
+            manager.delete(manager.ledger.resources(), discard=EVERYTHING)
 
 
 def card_spec(memory="2GiB"):

@@ -13,7 +13,7 @@ from tests.support import fake_vendors
 from tests.support.fake_kernel import FakeKernel
 from vnpu.cli.main import cli
 from vnpu.drivers import device_nodes, vf_count
-from vnpu.host import device_use, kernel, tools
+from vnpu.host import device_use, kernel, resets, tools
 from vnpu.host.machine import find_layout
 from vnpu.manager import one_ledger
 from vnpu.runtimes import domains
@@ -96,6 +96,8 @@ class Rig:
                     left.undefine()
         for made in (*self.layout.cdi.glob(f"*{self.layout.id}*"), self.layout.run, one_ledger.pointer_of(self.layout)):
             subprocess.run(["rm", "-rf", made], check=True)
+        for address in resets.last_tenants(self.layout.sysfs):
+            resets.mark(self.layout.sysfs, address, None)
 
     def changes(self):
         """Everything that the kernel and the vendors' tools have been asked to do."""

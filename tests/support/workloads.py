@@ -105,11 +105,16 @@ def run_podman(*arguments, check=True):
 
 
 @contextlib.contextmanager
-def imported(images, folder, *tar_options):
+def imported(images, folder, *tar_options, changes=None):
     """A user's image in podman's store, with a command, a user and a PYTHONPATH of its own."""
     name, tarball = f"localhost/vnpu-test-{os.getpid()}-{folder.name}", folder / "root.tar"
     subprocess.run(["tar", "-cf", tarball, *tar_options, "--directory", images.container_root, "."], check=True)
-    changes = ['CMD ["python3", "/job/classify.py"]', "ENV PYTHONPATH=/own/lib", "ENV PATH=/usr/bin", "USER 1234"]
+    changes = changes or [
+        'CMD ["python3", "/job/classify.py"]',
+        "ENV PYTHONPATH=/own/lib",
+        "ENV PATH=/usr/bin",
+        "USER 1234",
+    ]
     run_podman("import", *(f"--change={change}" for change in changes), tarball, name)
     tarball.unlink()
     try:

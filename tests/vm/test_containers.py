@@ -107,3 +107,44 @@ def test_a_container_carries_on_through_kills_and_can_be_stopped(card, images):
     for command, state in [(("container-stop", "--time=0"), "exited"), (("container-start",), "running")]:
         card.run(*command, "c")
         assert card.json("container-list")[0]["state"] == state
+
+
+@pytest.fixture
+def database(images, tmp_path):
+    """An image with a VOLUME, and a spec whose container adds a row to that and prints them all."""
+    with imported(images, tmp_path, "--exclude=./usr/*", changes=["VOLUME /data"]) as name:
+        command = ["/bin/sh", "-c", 'echo "$ROW" >> /data/rows; cat /data/rows']
+        volumes = [f"{images.container_root}/usr:/usr:ro"]
+        yield lambda row, **more: {
+            "containers": [
+                {"name": "db", "image": name, "command": command, "volumes": volumes, "env": {"ROW": row}} | more
+            ]
+        }
+
+
+def test_a_volume_outlives_its_container_until_its_removal_is_asked_for(host, database):
+    def rows_after(row):
+        host.run("apply", host.spec(database(row)))
+        return output_of(host, "db").splitlines()
+
+    before = run_podman("volume", "ls", "--quiet")
+    assert [rows_after(row) for row in ("a", "two\nlines")][-1] == ["a", "two", "lines"]
+    host.run("apply", host.spec(database("x", command=["/no/such"])), status=1)
+    assert "Kept the volume" in host.run("delete", host.folder / "spec.yaml").stdout
+    host.run("apply", host.spec(database("x", command=["/no/such"])), status=1)
+    assert host.names("storage-list") == ["container/db"]
+    assert rows_after(" # 'b' ") == ["a", "two", "lines", " # 'b' "]
+    assert "'b'" not in run_podman("inspect", "--format={{.Config.CreateCommand}}", host.layout.podman_name("db"))
+    host.run("delete", "--remove-all-storage", host.folder / "spec.yaml")
+    assert run_podman("volume", "ls", "--quiet") == before and host.json("storage-list") == []
+
+
+@pytest.mark.parametrize("harm", [("stop",), ("rm", "--force")])
+def test_apply_brings_back_a_container_that_was_stopped_or_removed(card, images, harm):
+    command = ["sh", "-c", "trap 'exit 0' TERM; echo up; sleep 600 & wait"]
+    spec = card.spec({"containers": [container(images, "c", "", QUARTER, command=command)]})
+    card.run("apply", spec)
+    eventually(lambda: card.run("container-logs", "c").stdout)
+    run_podman(*harm, card.layout.podman_name("c"))
+    assert card.json("apply", spec)["changed"] and card.json("container-list")[0]["state"] == "running"
+    assert not card.json("apply", spec)["changed"]

@@ -28,7 +28,7 @@ def guest(host, images):
     host.run("apply", spec)
     made.wait_until_used("b")
     yield made
-    host.run("delete", spec)
+    host.run("delete", "--remove-all-storage", spec)
     assert made.name not in [row["name"] for row in host.json("list", "--all")]
 
 
@@ -66,7 +66,7 @@ def test_a_vcpu_is_added_while_the_guest_runs(host, guest):
 
 
 def test_shutdown_then_start_brings_the_containers_back_and_undefine_keeps_the_disk_until_told(host, guest):
-    assert "nothing to start" in host.run("start", guest.name, status=1).stderr
+    assert not host.json("start", guest.name)["changed"]
     host.run("shutdown", guest.name)
     eventually(lambda: guest.name not in host.names("list"), 120)
     eventually(lambda: guest.leases("b") == [])

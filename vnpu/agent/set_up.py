@@ -1,12 +1,11 @@
 """Doing, in the guest, what the host's spec asks of it."""
 
-import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import tenacity
 
+from vnpu.agent.copies import copy_in
 from vnpu.host import tools, vnpu_devices
 from vnpu.manager import Manager, lifecycle
 from vnpu.model import vm_files
@@ -25,14 +24,10 @@ def set_up(manager: Manager, order: Document) -> None:
     _await_cards(manager.layout.sysfs, set(order["cards"]))
     manager.upkeep.revive(strict=True)
     just_booted = _mount_cargo()
-    for copy in order["copies"]:
-        _copy(from_plain(Volume, copy))
+    copy_in([from_plain(Volume, copy) for copy in order["copies"]], manager.layout.state / "copies.json")
     spec = _with_real_cards(manager, from_plain(Spec, order["spec"]), order.get("ports", {}))
-    started = {
-        resource.record.name
-        for _, resource in manager.apply(spec, prune=True).changes
-        if resource.record.kind == "container"
-    }
+    plan = manager.apply(spec, prune=True, repair=just_booted or bool(order.get("repair")))
+    started = {resource.record.name for _, resource in plan.changes if resource.record.kind == "container"}
     for container in spec.containers:
         if just_booted and container.name not in started:
             lifecycle.start_container(manager, container.name)
@@ -73,24 +68,3 @@ def _mount_cargo() -> bool:
             tools.run("mount", "-t", "squashfs", "-o", "ro,loop", image, mount_point)
             item.symlink_to(next(mount_point.iterdir()))
     return first_time
-
-
-def _copy(volume: Volume) -> None:
-    """Copy what the guest lacks. What it has, it may have changed, so that is kept."""
-
-    def if_absent(source: str, target: str) -> None:
-        if not os.path.lexists(target):
-            shutil.copy2(source, target + ".vnpu-part")
-            os.replace(target + ".vnpu-part", target)
-
-    os.makedirs(os.path.dirname(volume.target), exist_ok=True)
-    if os.path.isdir(volume.source):
-        shutil.copytree(
-            volume.source,
-            volume.target,
-            copy_function=if_absent,
-            dirs_exist_ok=True,
-            ignore_dangling_symlinks=True,
-        )
-    else:
-        if_absent(volume.source, volume.target)

@@ -11,6 +11,7 @@ from vnpu.api.results import Card, Outcome, Slice, Template
 from vnpu.host import spec_file, spec_values, yaml_tree
 from vnpu.manager import Manager, changes, hardware, placement, reports
 from vnpu.manager.target import Target
+from vnpu.model.belongings import Discard
 from vnpu.model.codec import from_plain
 from vnpu.model.errors import BadInput
 from vnpu.model.plan import Plan
@@ -142,17 +143,17 @@ class Host:
     def detach_slice(self, vm: str, name: str) -> Outcome:
         return self._change(lambda manager: placement.change(manager, vm, lambda d: vm_changes.detach(d, vm, name)))
 
-    def apply(self, spec: PathLike | Mapping[str, Any], *, prune: bool = False) -> Outcome:
+    def apply(self, spec: PathLike | Mapping[str, Any], *, prune: bool = False, adopt: bool = False) -> Outcome:
         """Make the host match a spec: its file, or its content. To be pruned, content needs a `name`."""
         wanted = _spec(spec, "apply")
         if prune and wanted.origin is None:
             raise BadInput("Pruning removes what this spec made before. Give it a `name`, by which to know that.")
-        return self._change(lambda manager: manager.apply(wanted, prune))
+        return self._change(lambda manager: manager.apply(wanted, prune, adopt=adopt))
 
-    def delete(self, spec: PathLike | Mapping[str, Any]) -> Outcome:
-        """Remove what a spec names, with its VMs' disks."""
+    def delete(self, spec: PathLike | Mapping[str, Any], *, remove_all_storage: bool = False) -> Outcome:
+        """Remove what a spec names and made. Disks and volumes are kept, unless `remove_all_storage`."""
         wanted = _spec(spec, "delete")
-        return self._change(lambda manager: manager.delete_spec(wanted))
+        return self._change(lambda manager: manager.delete_spec(wanted, Discard(remove_all_storage)))
 
     def _create(self, content: Mapping[str, Any], subject: str) -> Outcome:
         wanted = _spec(content, subject)

@@ -96,3 +96,5 @@ class Outcome:
     changes: tuple[Change, ...]
     warnings: tuple[str, ...]
     diff: str  # Of the domains that it edits.
+    kept: tuple[str, ...] = ()  # The files and volumes of what it deletes, which stay.
+    removed: tuple[str, ...] = ()  # Those that go.

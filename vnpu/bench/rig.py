@@ -133,7 +133,7 @@ def rig_with(setting: Setting, policy: str = "fixed", mebibytes: int = 1024, **s
         card = {"name": CARD, "policy": policy, "emulated": {"cpus": setting.cpu, "memory": mebibytes * MIB}}
         path.write_text(json.dumps({"cards": [card], **spec}))
         try:
-            cleanup.callback(rig.vnpu, "delete", str(path))
+            cleanup.callback(rig.vnpu, "delete", "--remove-all-storage", str(path))
             with signals.deferred():
                 rig.vnpu("apply", str(path))
             yield rig

@@ -16,7 +16,7 @@ from vnpu.model.spec import CardSpec, Spec
 from vnpu.model.units import parse_cpus, parse_size, require_address
 
 _COUNT = click.IntRange(1, 1000)
-_ENGINE_KEYS = ("engine_name", "device", "path", "options", "preemption_level")
+_ENGINE_KEYS = ("engine_name", "device", "path", "options", "preemption_level", "memory_cap")
 
 
 def _pairs(_context: click.Context, _parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str] | None:
@@ -39,6 +39,9 @@ def _engine_options(command: common.F) -> common.F:
             "--preemption-level",
             type=click.IntRange(1, 3),
             help="How finely a call is interrupted.  [default: the engine's highest]",
+        ),
+        click.option(
+            "--memory-cap/--no-memory-cap", default=None, help="Without it, an engine that has no cap is accepted."
         ),
     )
     for option in reversed(options):

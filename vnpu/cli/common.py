@@ -1,5 +1,7 @@
 """What commands share: their options, and their ways of printing."""
 
+import dataclasses
+import functools
 import json
 import logging
 import math
@@ -7,13 +9,14 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import click
 
 from vnpu.manager import changes
 from vnpu.manager.guest_reports import PATIENCE
 from vnpu.model import units, user_code
+from vnpu.model.belongings import Discard
 from vnpu.model.plan import Plan
 from vnpu.model.records import describe, key_of
 from vnpu.sched import policies
@@ -58,6 +61,22 @@ def policy_option(help_text: str, **more: Any) -> Callable[[F], F]:
     return click.option("--policy", callback=callback, help=f"{help_text} {choices}", **more)
 
 
+def discard_options(command: F) -> F:
+    """They reach the command as one argument, `discard`."""
+
+    @click.option(
+        "--remove-all-storage", is_flag=True, help="Also the disks, UEFI variables and volumes that vnpu made."
+    )
+    @click.option("--managed-save", is_flag=True, help="Also a VM's saved state.")
+    @click.option("--snapshots-metadata", is_flag=True, help="Also libvirt's record of a VM's snapshots.")
+    @functools.wraps(command)
+    def with_discard(*arguments: Any, **options: Any) -> Any:
+        flags = {field.name: options.pop(field.name) for field in dataclasses.fields(Discard)}
+        return command(*arguments, discard=Discard(**flags), **options)
+
+    return cast(F, with_discard)
+
+
 def guest_timeout(command: F) -> F:
     seconds = Number(0, 86400, min_open=True)
     help_text = "Give up on a guest that has not answered by then."
@@ -92,7 +111,16 @@ def print_changes(report: Row, json_wanted: bool, only_planned: bool) -> None:
         verb = f"Would {change['action']}" if only_planned else f"{change['action'].title()}d"
         place = f" on {change['host']}" if change.get("host") else ""
         lines.append(f"{verb} {describe(key_of(change['kind'], change['name']))}{place}")
+    lines += storage_lines(report, only_planned)
     click.echo("\n".join(filter(None, (*lines, "" if report["changed"] else "Nothing to change"))))
+
+
+def storage_lines(report: Row, only_planned: bool) -> list[str]:
+    verbs = (
+        {"removed": "Would remove", "kept": "Would keep"} if only_planned else {"removed": "Removed", "kept": "Kept"}
+    )
+    lines = [f"{verb} {cell('', one)}" for key, verb in verbs.items() for one in report[key]]
+    return lines + ["`vnpu storage-list` shows what is kept"] * bool(report["kept"])
 
 
 def print_drawing(drawing: object) -> None:
@@ -108,7 +136,7 @@ def print_outcome(verb: str, subject: str, json_wanted: bool, only_planned: bool
         print_json({"changed": True})
     else:
         done = {"start": "Started", "stop": "Stopped", "destroy": "Destroyed", "shut down": "Shutting down"}
-        done |= {"reboot": "Rebooted", "undefine": "Undefined", "publish": "Published", "forget": "Forgot"}
+        done |= {"reboot": "Rebooted", "publish": "Published", "forget": "Forgot"}
         click.echo(f"{f'Would {verb}' if only_planned else done[verb]} {subject}")
 
 

@@ -7,7 +7,7 @@ import click
 
 from vnpu.cli import common
 from vnpu.host import kernel
-from vnpu.manager import hardware
+from vnpu.manager import Manager, hardware, home
 from vnpu.manager.target import Target
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.plan import Plan, Resource
@@ -78,6 +78,14 @@ def enable(target: Target, card: str, dry_run: bool, as_json: bool) -> None:
     common.print_plan(hardware.enable(target.manager(dry_run), card), as_json, dry_run)
 
 
+def _end_unknown(manager: Manager) -> None:
+    with manager.ledger.transaction():
+        for key, card_folder in home.unknown(manager.layout, manager.ledger.resources()).items():
+            log.warning("The %s %s.", describe(key), "would be ended" if manager.dry_run else "is ended")
+            if not manager.dry_run:
+                home.end(manager.layout, key, card_folder)
+
+
 def _revive_tasks(target: Target) -> None:
     from vnpu.tasks.pool import Pool
 
@@ -89,10 +97,11 @@ def _revive_tasks(target: Target) -> None:
 
 @click.command("restore")
 @click.option("--wait", type=common.Number(0), default=0, metavar="SECONDS", help="For drivers that are still loading.")
+@click.option("--end-unknown", is_flag=True, help="End the emulated cards and slices that the ledger has lost.")
 @common.dry_run
 @common.as_json
 @click.pass_obj
-def restore(target: Target, wait: float, dry_run: bool, as_json: bool) -> None:
+def restore(target: Target, wait: float, end_unknown: bool, dry_run: bool, as_json: bool) -> None:
     """After a reboot, bring back the vendor's mode, VFs, bindings, mdevs and emulated cards. It never calls libvirt.
 
     \b
@@ -101,6 +110,8 @@ def restore(target: Target, wait: float, dry_run: bool, as_json: bool) -> None:
     domains.check_local(target.uri)
     manager = target.manager(dry_run, recover=False)
     upkeep, failed = manager.upkeep, dict[str, str]()
+    if end_unknown:
+        _end_unknown(manager)
     restored: list[Resource] = list(upkeep.without_daemons())
 
     def attempt() -> bool:

@@ -45,12 +45,15 @@ def install_units(target: Target, folder: Path | None, dry_run: bool, as_json: b
     """
     if folder is None and not (os.geteuid() == 0 and os.path.isdir("/run/systemd/system")):
         raise NotReady("This takes root and systemd. Otherwise run `vnpu restore` at boot, before libvirt starts.")
-    texts = {(folder or units.FOLDER) / name: text for name, text in units.texts(target.layout).items()}
+    texts = {(folder or units.FOLDER) / name: text for name, text in units.texts(target.layout, target.options).items()}
     stale = {path: text for path, text in texts.items() if not path.exists() or path.read_text() != text}
     for path, text in {} if dry_run else stale.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     if folder is None and not dry_run:
         tools.run("systemctl", "enable", "--now", *(path.name for path in texts))
+        if stale:  # One that was running has its old options.
+            tools.run("systemctl", "daemon-reload")
+            tools.run("systemctl", "try-restart", *(path.name for path in stale if "watch" in path.name))
     lines = [f"{'Would write' if dry_run else 'Wrote'} {path}" for path in stale] or ["Nothing to change"]
     click.echo(json.dumps({"changed": bool(stale)}) if as_json else "\n".join(lines))

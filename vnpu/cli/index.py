@@ -4,6 +4,7 @@ COMMANDS = {
     "cards": ("card-create", "card-delete", "card-info", "card-list", "card-set"),
     "slices": ("slice-create", "slice-delete", "slice-info", "slice-list", "slice-resize", "slice-serve", "exec"),
     "specs": ("apply", "delete", "domxml"),
+    "storage": ("storage-list", "storage-delete"),
     "vms": (
         *("list", "dominfo", "dumpxml", "start", "reboot", "shutdown", "destroy", "autostart", "undefine"),
         *("console", "console-log", "guest-exec", "guest-info"),

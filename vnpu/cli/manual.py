@@ -13,6 +13,7 @@ _TITLES = {
     "cards": "Cards",
     "slices": "Slices",
     "specs": "Specs",
+    "storage": "Kept storage",
     "vms": "VMs",
     "tuning": "Changing any VM",
     "containers": "Containers",

@@ -55,7 +55,7 @@ SOURCES: dict[str, Callable[[Manager], Iterable[str]]] = {
     "CONTAINER": _containers,
     "TASK": _tasks,
     "SERVER": lambda manager: [vm.name for vm in manager.records(Vm) if vm.spec.server],
-    **{kind.upper(): partial(_recorded, kind) for kind in ("slice", "flavor", "image", "keypair")},
+    **{kind.upper(): partial(_recorded, kind) for kind in ("slice", "flavor", "image", "keypair", "storage")},
 }
 
 

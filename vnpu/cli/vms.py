@@ -6,8 +6,9 @@ import sys
 import click
 
 from vnpu.cli import common
-from vnpu.manager import consoles, lifecycle, reports
+from vnpu.manager import changes, consoles, lifecycle, reports
 from vnpu.manager.target import Target
+from vnpu.model.belongings import Discard
 from vnpu.model.errors import BadInput
 from vnpu.runtimes import domains
 from vnpu.runtimes.guest import Finished
@@ -59,8 +60,12 @@ def start(target: Target, name: str, dry_run: bool, as_json: bool) -> None:
     vnpu start infer
     """
     common.show_progress()
-    lifecycle.start_vm(target.manager(dry_run), name)
-    common.print_outcome("start", f"VM '{name}'", as_json, dry_run)
+    if lifecycle.start_vm(target.manager(dry_run), name):
+        common.print_outcome("start", f"VM '{name}'", as_json, dry_run)
+    elif as_json:
+        common.print_json({"changed": False})
+    else:
+        click.echo(f"VM '{name}' is running already")
 
 
 @click.command("reboot")
@@ -133,20 +138,22 @@ def autostart(target: Target, name: str, disable: bool, dry_run: bool, as_json: 
 
 @click.command("undefine")
 @_vm
-@click.option(
-    "--remove-all-storage", "with_disk", is_flag=True, help="Also the disk that vnpu made. Its image is kept."
-)
+@common.discard_options
 @common.dry_run
 @common.as_json
 @click.pass_obj
-def undefine(target: Target, name: str, with_disk: bool, dry_run: bool, as_json: bool) -> None:
-    """Remove a VM that is shut off, and free its slices and CPUs. Slices that were attached to it are kept.
+def undefine(target: Target, name: str, discard: Discard, dry_run: bool, as_json: bool) -> None:
+    """Remove a VM that is shut off, and free its slices and CPUs. Its disk and attached slices are kept.
 
     \b
     vnpu undefine infer --remove-all-storage
     """
-    lifecycle.undefine_vm(target.manager(dry_run), name, with_disk)
-    common.print_outcome("undefine", f"VM '{name}'", as_json, dry_run)
+    report = changes.report(lifecycle.undefine_vm(target.manager(dry_run), name, discard))
+    if as_json:
+        common.print_json(report | {"changed": True})
+    else:
+        done = f"{'Would undefine' if dry_run else 'Undefined'} VM '{name}'"
+        click.echo("\n".join([done, *common.storage_lines(report, dry_run)]))
 
 
 @click.command("console")

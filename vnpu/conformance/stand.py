@@ -16,6 +16,7 @@ from vnpu.conformance.results import DONE, FAILED, NOT_RUN, Measurement, TaskCou
 from vnpu.conformance.settings import Settings
 from vnpu.manager import Manager, placement, reports
 from vnpu.model import signals
+from vnpu.model.belongings import EVERYTHING
 from vnpu.model.errors import BadInput, DoesNotFit, NotReady, VnpuError
 from vnpu.model.records import Card, Slice
 from vnpu.model.spec import CardSpec, Spec
@@ -120,4 +121,4 @@ def _not_empty(name: str) -> DoesNotFit:
 def _remove(manager: Manager, *kinds: str) -> None:
     resources = manager.ledger.resources().values()
     if keys := [one.key for one in resources if one.origin == ORIGIN and one.record.kind in kinds]:
-        manager.delete(keys, missing_ok=True)
+        manager.delete(keys, missing_ok=True, discard=EVERYTHING)

@@ -24,7 +24,7 @@ from vnpu.model.codec import from_plain
 from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
 from vnpu.model.units import format_cpus, percent
 from vnpu.sched import policies
-from vnpu.sched.allowances import Allowance, Node, allowances
+from vnpu.sched.allowances import Allowance, Node, allowances, broken_promises
 from vnpu.wire import control, sockets
 from vnpu.wire.documents import Document
 
@@ -65,6 +65,7 @@ class Supervisor:
     def _configure(self, request: Document) -> None:
         card = from_plain(CardSettings, request | {"cgroup_prefix": self._card.cgroup_prefix})
         _check_usable(card.cpus)
+        self._check_leases_still_run(card)
         reckoned = self._reckon(card)
         if card.fixed_at_start != self._card.fixed_at_start:
             try_engine(card)
@@ -181,6 +182,7 @@ class Supervisor:
             self._server(nodes[0].parent)
         for node in nodes:
             self._check_change(node)
+        self._check_leases_still_run(self._card, *nodes)
         reckoned = self._reckon(self._card, *nodes)
         try:
             for node in nodes:
@@ -221,9 +223,20 @@ class Supervisor:
 
     def _reckon(self, card: CardSettings, *changed: Node) -> dict[str, Allowance | None]:
         """Raises if a user's policy fails, before anything has changed."""
+        return allowances(self._nodes(*changed), card.policy, card.max_instances)
+
+    def _nodes(self, *changed: Node) -> list[Node]:
         nodes = {name: server.node for name, server in self._slices.items()} | {node.name: node for node in changed}
         nodes |= {name: replace(nodes[name], policy=policy) for name, policy in self._guests_policies.items()}
-        return allowances(nodes.values(), card.policy, card.max_instances)
+        return list(nodes.values())
+
+    def _check_leases_still_run(self, card: CardSettings, *changed: Node) -> None:
+        """The host's ledger knows nothing of a guest's slices, so only the card can refuse this."""
+        if any(LEASE_SEPARATOR in node.name for node in (*self._nodes(), *changed)):
+            before = broken_promises(self._nodes(), self._card.policy)
+            for name, problem in broken_promises(self._nodes(*changed), card.policy).items():
+                if LEASE_SEPARATOR in name and name not in before:
+                    raise BadInput(f"{problem} A guest has cut it, and can keep a policy of its own with `card-set`.")
 
     def _enforce(self, reckoned: dict[str, Allowance | None]) -> None:
         self._allowances = reckoned

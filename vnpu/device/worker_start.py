@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 
-from vnpu.device.meter import Meter, new_memory
+from vnpu.device.meter import Meter
 from vnpu.device.tracer import CALLS, Tracer
 from vnpu.model.codec import from_plain
 from vnpu.model.engines import Engine
@@ -29,8 +29,7 @@ def main(supervisor_fd: str, scheduler_fd: str, encoded: str) -> None:
         fix = f"ONNX Runtime cannot be imported ({error}). Install what is missing; for Python, with vnpu's pip."
         supervisor.send((str(error) if isinstance(error, VnpuError) else fix).encode()[:4000])
         sys.exit(1)
-    # A supervisor that has run since before an upgrade gives neither.
-    meter, tracer = Meter(settings.get("meter") or new_memory()), Tracer(settings.get("profile_folder", ""), CALLS)
+    meter, tracer = Meter(settings["meter"]), Tracer(settings["profile_folder"], CALLS)
     worker = Worker(supervisor, scheduler, backend, meter, tracer)
     if settings["sandbox"]:
         from vnpu.device import seccomp

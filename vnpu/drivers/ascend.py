@@ -163,7 +163,7 @@ class AscendVnpu(Mechanism):
         templates: list[Template] = []
         instances = []
         for place, (chip, usage, prefix) in enumerate(zip(chips, usages, prefixes, strict=True)):
-            first = _FIRST_ID + _IDS_FOR_A_CHIP * (chip.device or 0)
+            first = _FIRST_ID + _IDS_FOR_A_CHIP * device_nodes.ascend_id(chip)
             ids = range(first, first + (_USABLE_FOR_INFERENCE if chip.name.startswith("310") else _IDS_FOR_A_CHIP))
             # Always asked of the card: chips of one name have different tables.
             table = npu_smi.parse_templates(survey.once(npu_smi.run, "info", "-t", "template-info", "-i", chip.npu))

@@ -40,6 +40,11 @@ def ascend_edits(own: dict[str, str]) -> Edits:
     return Edits(own | _existing(_ASCEND_SHARED), tuple(filter(os.path.exists, files)))
 
 
+def ascend_id(chip: npu_smi.Chip) -> int:
+    numbers = (node.name.removeprefix("davinci") for node in DEV.glob("davinci*"))
+    return npu_smi.physical_id(chip, [int(number) for number in numbers if number.isdecimal()])
+
+
 def nvidia_minor(address: str) -> int | None:
     match = re.search(r"Device Minor:\s*([0-9]+)", _nvidia_information(address))
     return int(match[1]) if match else None
@@ -130,5 +135,5 @@ def _vendor_nodes(folder: Path) -> tuple[str, ...]:
         return () if (minor := nvidia_minor(folder.name)) is None else (f"nvidia{minor}",)
     is_ascend = sysfs.number(folder / "vendor") == HUAWEI and sysfs.text(folder / "class").startswith("0x12")
     if is_ascend and driver and not is_vfio(driver) and tools.find("npu-smi"):
-        return tuple(f"davinci{chip.device}" for chip in npu_smi.chips() if chip.address == folder.name)
+        return tuple(f"davinci{ascend_id(chip)}" for chip in npu_smi.chips() if chip.address == folder.name)
     return ()

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -51,7 +50,7 @@ def _device_access(root: Path, address: str) -> Args:
 
 def _stop_card(args: Args, _: None) -> None:
     folder = Path(args["folder"])
-    _remove_daemon(services.CARD, folder)
+    services.remove(services.CARD, folder)
     cgroups.remove_all(args["cgroup_prefix"])
     with contextlib.suppress(OSError):  # These go with the last card.
         folder.parent.rmdir()
@@ -62,19 +61,15 @@ def _stop_card(args: Args, _: None) -> None:
 def _start_port(args: Args) -> None:
     folder = Path(args["folder"])
     if "qemu_user" not in args:  # No VM has the slice.
-        _remove_daemon(services.PORT, folder)
+        services.remove(services.PORT, folder)
         return
     transport, pci_id = args.get("transport", transports.IVSHMEM), args.get("pci_id", transports.DEFAULT_PCI_ID)
     if any((folder / name).exists() for other, name in transports.SOCKETS.items() if other != transport):
-        _remove_daemon(services.PORT, folder)
+        services.remove(services.PORT, folder)
     make_folder(folder, 0o711)
+    (folder / transports.OWNER_FILE).write_text(args.get("domain") or "")
     arguments = (args["qemu_user"], args["card_folder"], args["slices"], args["memory"], transport, pci_id)
     services.ensure(services.PORT, folder, *map(str, arguments))
-
-
-def _remove_daemon(service: services.Service, folder: Path) -> None:
-    services.stop(service, folder)
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 class EmulatedDriver(ServedDriver):
@@ -85,7 +80,7 @@ class EmulatedDriver(ServedDriver):
         "emulated.port": Action(
             "setting its port for QEMU",
             _start_port,
-            lambda args, _: _remove_daemon(services.PORT, Path(args["folder"])),
+            lambda args, _: services.remove(services.PORT, Path(args["folder"])),
         ),
     }
 
@@ -101,13 +96,14 @@ class EmulatedDriver(ServedDriver):
         return Attachment(transports.IVSHMEM, str(path))
 
     def card_steps(self, layout: Layout, card: Card) -> tuple[Step, ...]:
-        args = {
+        args: Args = {
             "folder": str(layout.card_folder(card.name)),
             "slices": str(layout.slices),
             "cgroup_prefix": f"vnpu-{layout.id}-{card.name}+",
             "sysfs": str(layout.sysfs),
             "settings": {key: to_plain(getattr(card, key)) for key in _SETTINGS},
         }
+        del args["settings"]["engine"]["memory_cap"]  # Only the planner has a use for it.
         return (Step("emulated.card", args),)
 
     def slice_steps(self, host: Host, card: Card, granted: Slice) -> tuple[Step, ...]:
@@ -121,6 +117,7 @@ class EmulatedDriver(ServedDriver):
             "slices": str(host.layout.slices),
             "qemu_user": host.hypervisor.qemu_user[0],
             "memory": granted.grant.memory,
+            "domain": granted.domain,
         }
         if granted.attachment.kind != transports.IVSHMEM:
             port |= {"transport": granted.attachment.kind, "pci_id": host.settings.pci_id}

@@ -134,6 +134,8 @@ def _card(survey: Survey, function: PciFunction) -> Card:
 def _failure(survey: Survey, function: PciFunction) -> str | None:
     if sysfs.has_failed(survey.folder(function.address)):
         return "It has failed: it reads as all ones. Try `vnpu card-enable`, or reboot."
+    if function.unreset:
+        return f"It is not handed on: {function.unreset}."
     with contextlib.suppress(VnpuError):  # Its offers say what is wrong with the tool.
         return ascend.sickness(survey, function) if _answers_to_npu_smi(survey, function) else None
     return None

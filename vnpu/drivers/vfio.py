@@ -6,12 +6,13 @@ from typing import Any
 
 from vnpu.drivers import device_nodes, vf_count
 from vnpu.drivers.mechanism import change_of_card, check_card, device_folder, on_card
-from vnpu.host import kernel, sysfs
+from vnpu.host import kernel, resets, sysfs
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.host import Host
 from vnpu.model.plan import Action, Args, Resource, Step
 from vnpu.model.records import Card, Setup
 from vnpu.model.topology import is_vfio
+from vnpu.model.units import parse_address
 
 log = logging.getLogger(__name__)
 DRIVER = "vfio-pci"
@@ -96,8 +97,11 @@ def _change_tenant(args: Args) -> None:
         _reset(args)
         return
     check_card(args)
+    root = Path(args["sysfs"])
     for address in args["functions"]:
-        folder = device_folder(args, address)
+        folder, tenant = device_folder(args, address), resets.last_tenants(root).get(address)
+        if tenant and tenant != args["owner"]:
+            raise NotReady(f"The device {address} is not handed on: {resets.cause(address, tenant)}.")
         if not is_vfio(_driver(folder)):
             continue
         for other in (folder / "iommu_group/devices").glob("*"):
@@ -107,25 +111,47 @@ def _change_tenant(args: Args) -> None:
                     f"{address} shares its IOMMU group with {other.name}, which {_driver(other)} drives, and a "
                     "group can only be handed over whole. Move the card to a slot with ACS."
                 )
-        if not (folder / "reset").exists():
-            log.warning("%s cannot be reset, so one tenant's state may reach the next.", address)
+        if _can_be_reset(folder) or address == args["functions"][0]:  # A card's audio function holds nothing.
+            resets.mark(root, address, args["owner"])
+
+
+def _can_be_reset(folder: Path) -> bool:
+    return (folder / "reset").exists()
+
+
+def _has_a_bus_to_itself(folder: Path) -> bool:
+    """VFIO then resets that bus when the last of its functions is let go."""
+    bridge = folder.resolve().parent
+    siblings = (one for one in bridge.iterdir() if parse_address(one.name))
+    return bool(parse_address(bridge.name)) and all(is_vfio(_driver(one)) for one in siblings)
+
+
+def reset(root: Path, address: str) -> None:
+    """Raises if the kernel tries and fails."""
+    folder = root / "bus/pci/devices" / address
+    if _can_be_reset(folder):
+        try:
+            kernel.write(folder / "reset", 1)
+        except OSError as error:
+            raise NotReady(f"The kernel cannot reset {address}: {error.strerror}. See `dmesg`, or reboot.") from error
+    if sysfs.has_failed(folder):
+        raise NotReady(f"{address} did not survive its reset. Try `vnpu card-enable {address}`, or reboot.")
+    resets.mark(root, address, None)
 
 
 def _reset(args: Args, _: None = None) -> None:
-    """Only while VFIO has the function and no guest does."""
+    """Only while VFIO has the function and no guest does. One that is not reset keeps its mark."""
+    root = Path(args["sysfs"])
     for address in () if change_of_card(args) else args["functions"]:
         folder = device_folder(args, address)
-        if (
-            is_vfio(_driver(folder))
-            and (folder / "reset").exists()
-            and not device_nodes.user_of(Path(args["sysfs"]), address)
-        ):
+        if is_vfio(_driver(folder)) and not device_nodes.user_of(root, address):
             try:
-                kernel.write(folder / "reset", 1)
-            except OSError as error:
-                log.warning("Cannot reset %s: %s.", address, error.strerror)
-            if sysfs.has_failed(folder):
-                log.warning("%s did not survive its reset, and will not be handed out again.", address)
+                if _can_be_reset(folder) or _has_a_bus_to_itself(folder):
+                    reset(root, address)
+            except NotReady as error:
+                log.warning("%s", error)
+        if tenant := resets.last_tenants(root).get(address):
+            log.warning("%s is not handed on: %s.", address, resets.cause(address, tenant))
 
 
 ACTIONS = {

@@ -196,6 +196,7 @@ def _merged(*rounds: Mapping[Any, Row]) -> Row:
     """Hosts' reports of their plans, as one."""
     reports = [(uri, report) for answers in rounds for uri, report in answers.items()]
     changes = [change | {"host": uri} for uri, report in reports for change in report["changes"]]
-    lists = {key: [line for _, report in reports for line in report[key]] for key in ("warnings", "explanation")}
+    keys = "warnings", "explanation", "kept", "removed"
+    lists = {key: [line for _, report in reports for line in report.get(key, ())] for key in keys}
     diff = "\n".join(report["diff"] for _, report in reports if report["diff"])
     return {"changed": bool(changes), "changes": changes, **lists, "diff": diff}

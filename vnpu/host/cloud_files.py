@@ -15,9 +15,10 @@ from vnpu.model.errors import BadInput
 from vnpu.model.units import MIB
 from vnpu.model.vm_files import MAX_USER_DATA
 
+_LONGEST_PROPERTIES = 1 << 16
 _GZIP = b"\x1f\x8b"
 _NOT_MADE = ("swap", "OS-FLV-EXT-DATA:ephemeral")
-_OLD_PROPERTY = re.compile(r"(.+?)='(.*?)'(?:, |$)")  # Older clients print them as one line.
+_OLD_PROPERTY = re.compile(r"([^=]{1,255})='(.{0,255}?)'(?:, |$)")  # Older clients print them as one line.
 
 
 def user_data(path: Path) -> str:
@@ -66,6 +67,6 @@ def flavor(path: Path) -> tuple[Flavor, list[str]]:
 def _properties(value: Value) -> dict[str, str]:
     if value.is_mapping:
         return {key.text(): setting.text() for key, setting in value.pairs()}
-    if _OLD_PROPERTY.sub("", value.text()):
+    if len(value.text()) > _LONGEST_PROPERTIES or _OLD_PROPERTY.sub("", value.text()):
         raise value.error("The properties are neither a mapping nor like key='value', other='value'.")
     return dict(_OLD_PROPERTY.findall(value.text()))

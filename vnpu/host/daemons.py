@@ -7,6 +7,7 @@ process that it did not start.
 import contextlib
 import fcntl
 import os
+import re
 import resource
 import select
 import signal
@@ -59,6 +60,28 @@ def _not_starting(folder: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def started_for(folder: Path) -> tuple[str, Path | None]:
+    """The version of a running daemon, and its state folder. It writes them into its lock."""
+    version, _, state = os.fsdecode((folder / _LOCK).read_bytes()).partition(" ")
+    return version, Path(state) if state else None
+
+
+def is_outdated(folder: Path, state: Path) -> bool:
+    """Whether it runs, and has since before an upgrade or before the state folder moved."""
+
+    def numbers(version: str) -> list[int]:
+        return [int(part) for part in re.findall(r"[0-9]+", version)]
+
+    def differs() -> bool:
+        version, its_state = started_for(folder)
+        return numbers(version) < numbers(vnpu.__version__) or (its_state or state).resolve() != state
+
+    with contextlib.suppress(FileNotFoundError):
+        # One that is starting has written nothing yet.
+        return pid_of(folder) is not None and differs() and is_ready(folder) and differs()
+    return False
 
 
 def is_ready(folder: Path) -> bool:
@@ -122,8 +145,7 @@ def run(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], obj
     os.umask(0o022)
     role = prepare.__module__.removesuffix(".daemon").rpartition(".")[2]
     writing.keep_as_daemon(f"vnpu-{role}:{folder.name}", also_in_journal=bool(own_unit()))
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _shed_starters_limits()
     try:
         signals.interrupt_on(signal.SIGTERM)  # A SystemExit would pass for the fault of a user's policy.
         _serve(folder, prepare)
@@ -133,10 +155,24 @@ def run(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], obj
         signals.heed()
 
 
+def _shed_starters_limits() -> None:
+    """As far as the kernel allows. Any command may happen to start a daemon, such as cron's under `nice`."""
+    for name in ("NOFILE", "AS", "DATA", "CPU", "FSIZE", "NPROC"):
+        limit = getattr(resource, f"RLIMIT_{name}")
+        for most in (resource.getrlimit(limit)[1], resource.RLIM_INFINITY):
+            with contextlib.suppress(OSError, ValueError):
+                resource.setrlimit(limit, (most, most))
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, min(os.getpriority(os.PRIO_PROCESS, 0), 0))
+
+
 def _serve(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], object]]) -> None:
     with contextlib.ExitStack() as cleanup:
         with _started_by_systemd(folder) if own_unit() else _started_by_ensure():
-            fcntl.lockf(cleanup.enter_context((folder / _LOCK).open("wb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock = cleanup.enter_context((folder / _LOCK).open("wb", buffering=0))
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with contextlib.suppress(OSError):  # The disk may be full.
+                lock.write(os.fsencode(f"{vnpu.__version__} {writing.serving.get() or ''}"))
             step = prepare(cleanup)
         while True:
             step()

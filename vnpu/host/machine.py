@@ -1,5 +1,6 @@
 """Facts about this machine and this user."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -23,13 +24,17 @@ def _xdg(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / default) / "vnpu"
 
 
+def config_home() -> Path:
+    return _xdg("XDG_CONFIG_HOME", ".config").parent
+
+
 def default_settings_file() -> Path:
-    return (Path("/etc/vnpu") if is_root() else _xdg("XDG_CONFIG_HOME", ".config")) / "settings.yaml"
+    return (Path("/etc/vnpu") if is_root() else config_home() / "vnpu") / "settings.yaml"
 
 
 def user_runtime_folder() -> Path:
-    """cron and su set no variable, and must still find the cards that a login made."""
-    return Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.geteuid()}")
+    """logind's. cron sets no variable for it, and su leaves the former user's."""
+    return Path(f"/run/user/{os.geteuid()}")
 
 
 def find_layout(state_dir: Path | None = None, sysfs_root: Path | None = None) -> Layout:
@@ -37,7 +42,7 @@ def find_layout(state_dir: Path | None = None, sysfs_root: Path | None = None) -
         default, cache, run = Path("/var/lib/vnpu"), Path("/var/cache/vnpu"), Path("/run/vnpu")
     else:
         default, cache = _xdg("XDG_STATE_HOME", ".local/state"), _xdg("XDG_CACHE_HOME", ".cache")
-        runtime = user_runtime_folder()
+        runtime = Path(os.environ.get("XDG_RUNTIME_DIR") or user_runtime_folder())
         run = runtime / "vnpu" if os.access(runtime, os.W_OK) else Path(tempfile.gettempdir(), f"vnpu-{os.geteuid()}")
     state = (state_dir or default).resolve()
     short = hashlib.sha256(os.fsencode(state)).hexdigest()[:8]
@@ -60,8 +65,16 @@ def make_folder(folder: Path, mode: int) -> None:
         make_folder(folder.parent, 0o711)
     folder.mkdir(mode, exist_ok=True)
     if folder.lstat().st_uid != os.geteuid() or folder.parent.stat().st_uid not in (0, os.geteuid()):
-        raise NotReady(f"{folder} or its parent belongs to another user. Remove it, or set XDG_RUNTIME_DIR.")
+        raise NotReady(f"{folder} or its parent belongs to another user. Have them move it, or set XDG_RUNTIME_DIR.")
     folder.chmod(mode)
+
+
+def keep_private(*paths: Path) -> None:
+    """Close those that exist to other users, whoever or whatever made them."""
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            if (status := path.stat()).st_mode & 0o077 and status.st_uid == os.geteuid():
+                path.chmod(status.st_mode & 0o700)
 
 
 def link(path: Path, target: Path) -> None:

@@ -11,7 +11,7 @@ from vnpu.model.spec import SliceSpec, Tuning
 
 cpu_policy = read.one_of("shared", "dedicated", "mixed")
 affinity = read.one_of("required", "preferred", "legacy", "socket")
-_MOST_NODES, _MOST_DEVICES = 128, 256
+_MOST_NODES, _MOST_DEVICES, _MOST_KEYS = 128, 256, 512
 _COUNTED = re.compile(r"hw:numa_(cpus|mem)\.(0|[1-9][0-9]{0,2})|resources:(VGPU|CUSTOM_[A-Z0-9_]+)")
 _FIELDS = {
     "hw:cpu_dedicated_mask": "dedicated_mask",
@@ -54,6 +54,8 @@ def vm_fields(value: Value) -> dict[str, Any]:
             keys[key] = {"cpus": read.cpus, "mem": read.number(1, 1 << 30), None: read.number(0, _MOST_DEVICES)}[
                 match[1]
             ]
+    if len(keys) > _MOST_KEYS:
+        raise value.error(f"There are over {_MOST_KEYS} properties. Leave some out.")
     found = value.fields(keys)
     tuning = Tuning(
         numa_cpus=tuple(_series(value, found, "hw:numa_cpus")),
@@ -102,7 +104,7 @@ def _page_size(value: Value) -> int | str:
 def _aliases(value: Value) -> dict[str, int]:
     counts: dict[str, int] = {}
     for part in value.text().split(","):
-        match = re.fullmatch(r"([^:]+?) *: *([1-9][0-9]{0,2})", part.strip())
+        match = re.fullmatch(r"([^:]*[^: ]) *: *([1-9][0-9]{0,2})", part.strip())
         if not match or int(match[2]) > _MOST_DEVICES:
             raise value.error(f"'{part.strip()}' is not NAME:COUNT, with a count from 1 to {_MOST_DEVICES}.")
         counts[match[1]] = counts.get(match[1], 0) + int(match[2])

@@ -2,11 +2,12 @@
 
 import itertools
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from vnpu.host import tools
 from vnpu.host.vendor_output import NO_GAUGES, Gauges, linked_pairs, number_in, table_rows, unknown_layout
-from vnpu.model.errors import VnpuError
+from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.units import MIB, parse_address
 
 MODES = {"container": "0", "vm": "1"}
@@ -16,7 +17,7 @@ _TIMEOUT = 120
 class Chip(NamedTuple):
     npu: int  # With `chip`, what npu-smi's -i and -c take.
     chip: int
-    device: int | None  # The N of /dev/davinciN, where this listing shows it.
+    device: int | None  # Its logic id, which changes as other cards leave the driver.
     address: str
     name: str
     health: str
@@ -57,6 +58,22 @@ def chips() -> list[Chip]:
     found = parse_info(run("info"))
     numbers = parse_mapping(run("info", "-m")) if any(chip.device is None for chip in found) else {}
     return [chip._replace(device=numbers.get((chip.npu, chip.chip), chip.device)) for chip in found]
+
+
+def physical_id(chip: Chip, nodes: Collection[int]) -> int:
+    """The N of its /dev/davinciN, among the `nodes` that exist. npu-smi maps only from that to a chip."""
+    # Logic ids close up, so the node at that place in the order is nearly always the one.
+    for number in sorted(nodes, key=lambda node: sum(other < node for other in nodes) != chip.device):
+        fields = dict(re.findall(r"(\w[\w ]*\w)\s*:\s*([0-9]+)", run("info", "-t", "phyid-remap", "-p", number)))
+        if (fields.get("NPU ID"), fields.get("Chip ID")) == (str(chip.npu), str(chip.chip)):
+            return number
+    # Where npu-smi lacks that question, the two ids are the same if no card is missing.
+    if chip.device is not None and set(nodes) == set(range(len(nodes))) and chip.device in nodes:
+        return chip.device
+    raise NotReady(
+        f"`npu-smi info -t phyid-remap` does not say which /dev/davinci node the card {chip.address} has, so a "
+        "tenant could get another card's. Check that its node exists, or update Huawei's driver."
+    )
 
 
 def usage(npu: int, chip: int) -> Usage:

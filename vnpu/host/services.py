@@ -3,6 +3,7 @@
 Where systemd does not run they are plain daemons, which the next vnpu command starts again.
 """
 
+import shutil
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -67,6 +68,11 @@ def ensure(service: Service, folder: Path, *arguments: str) -> None:
 def stop(service: Service, folder: Path) -> None:
     systemd.remove(unit_name(service, folder))
     daemons.stop(folder)
+
+
+def remove(service: Service, folder: Path) -> None:
+    stop(service, folder)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def unit_text(service: Service, folder: Path, *arguments: str) -> str:

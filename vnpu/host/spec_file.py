@@ -6,7 +6,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from vnpu.host import cloud_files, nova_properties, yaml_tree
+from vnpu.host import cloud_files, nova_properties, text_file, yaml_tree
 from vnpu.host import spec_values as read
 from vnpu.host.spec_values import Keys
 from vnpu.host.yaml_tree import Value
@@ -26,26 +26,30 @@ from vnpu.model.spec import (
 )
 from vnpu.model.units import parse_mac, require_address
 
-_MOST_VCPUS = 4096
+_MOST_VCPUS, _MOST_CARDS, _MOST_VMS = 4096, 1024, 1024
+_LONGEST_COMMAND_LINE = 1 << 14  # Splitting one takes time by the square of its longest word.
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 _IMAGE_NAME = re.compile(r"[a-z0-9][A-Za-z0-9_./:@-]*")
 _PORT = re.compile(r"[0-9a-f.:\[\]-]*[0-9](/(tcp|udp|sctp))?")
 
 
 def load_spec(path: Path) -> Spec:
-    return read_spec(yaml_tree.load(path), str(path.resolve()))
+    is_stream = not (path.is_file() or path in text_file.carried)
+    return read_spec(yaml_tree.load(path), None if is_stream else str(path.resolve()))
 
 
 def read_spec(root: Value, origin: str | None) -> Spec:
     keys: Keys = {
         "name": read.name,
-        "cards": read.list_of(_card),
+        "cards": read.list_of(_card, _MOST_CARDS),
         "slices": read.list_of(_named_slice),
-        "vms": read.list_of(_vm),
+        "vms": read.list_of(_vm, _MOST_VMS),
         "containers": read.list_of(_container),
     }
     fields = root.fields(keys)
-    return Spec(origin=fields.pop("name", origin), **fields)
+    if "name" in fields:
+        return Spec(origin=fields.pop("name"), former_origins=(origin,) if origin else (), **fields)
+    return Spec(origin=origin, **fields)
 
 
 def _card(value: Value) -> CardSpec:
@@ -72,6 +76,7 @@ def _engine(value: Value) -> Engine:
         "path": read.path,
         "options": lambda options: {key.text(): setting.text() for key, setting in options.pairs()},
         "preemption_level": read.number(1, 3),
+        "memory_cap": read.boolean,
     }
     return Engine(**value.fields(keys)) if value.is_mapping else Engine(read.one_of(*PROVIDERS)(value))
 
@@ -103,6 +108,8 @@ def read_image(value: Value) -> Image:
 
 
 def _command(value: Value) -> tuple[str, ...]:
+    if not value.is_list and len(value.text()) > _LONGEST_COMMAND_LINE:
+        raise value.error(f"The command is over {_LONGEST_COMMAND_LINE} characters long. Write it as a list.")
     try:
         return read.list_of(Value.text)(value) if value.is_list else tuple(shlex.split(value.text()))
     except ValueError as error:

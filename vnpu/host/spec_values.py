@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from vnpu.host.yaml_tree import Value
+from vnpu.host.yaml_tree import MAX_VALUES, Value
 from vnpu.model import units, user_code
+from vnpu.model.errors import BadInput
 from vnpu.model.spec import PRIORITIES, VIAS, Nic, SliceSpec
 
 T = TypeVar("T")
@@ -15,8 +16,13 @@ Keys = dict[str, Reader[object]]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def list_of(read: Reader[T]) -> Reader[tuple[T, ...]]:
-    return lambda value: tuple(read(item) for item in value.items())
+def list_of(read: Reader[T], most: int = MAX_VALUES) -> Reader[tuple[T, ...]]:
+    def read_all(value: Value) -> tuple[T, ...]:
+        if len(items := value.items()) > most:
+            raise value.error(f"This list has over {most} entries. Split the file.")
+        return tuple(map(read, items))
+
+    return read_all
 
 
 def one_of(*choices: str) -> Reader[str]:
@@ -52,10 +58,12 @@ def share(value: Value) -> int:
 def cpus(value: Value) -> tuple[int, ...]:
     if not value.is_list:
         return value.parsed(units.parse_cpus)
-    listed = tuple(sorted({cpu for item in value.items() for cpu in item.parsed(units.parse_cpus)}))
-    if not listed:
+    if not value.items():
         raise value.error("The CPU list is empty. Name at least one.")
-    return listed
+    try:
+        return units.parse_cpus(",".join(item.text() for item in value.items()))
+    except BadInput as error:
+        raise value.error(str(error)) from None
 
 
 def boolean(value: Value) -> bool:

@@ -7,7 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from vnpu.model.errors import NotReady, VnpuError
@@ -57,23 +57,28 @@ def tether() -> Callable[[], None]:
 
 
 def run(
-    program: str, *arguments: str | Path, timeout: float | None = None, check: bool = True
+    program: str,
+    *arguments: str | Path,
+    timeout: float | None = None,
+    check: bool = True,
+    stdin: str | None = None,
+    environment: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Run a program that dies with vnpu, so that it cannot go on making what recovery has undone."""
     command = [require(program), *arguments]
     with subprocess.Popen(
         command,
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         errors="replace",
-        env={**os.environ, "PATH": search_path()},
+        env={**os.environ, **(environment or {}), "PATH": search_path()},
         start_new_session=True,
         preexec_fn=tether(),
     ) as process:
         try:
-            output, errors = process.communicate(timeout=timeout)
+            output, errors = process.communicate(stdin, timeout)
         except subprocess.TimeoutExpired as error:
             raise VnpuError(f"{program} did not finish within {timeout:g} s.") from error
         finally:

@@ -16,25 +16,28 @@ import yaml
 
 from vnpu.host import text_file
 from vnpu.model.errors import BadInput
+from vnpu.model.units import format_size
 
-MAX_BYTES = 1 << 20
-MAX_VALUES = 100_000  # Counted after aliases are expanded.
+MAX_BYTES = 1 << 20  # Of the file, and of its values once aliases are expanded.
+MAX_VALUES = 100_000  # Likewise expanded.
 MAX_DEPTH = 32
 T = TypeVar("T")
-_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_LONGEST_MESSAGE = 600
+_STANDARD = "tag:yaml.org,2002:"
+_NULL, _MERGE = f"{_STANDARD}null", f"{_STANDARD}merge"
+_TAGS = {None, "!", *(_STANDARD + name for name in ("str", "int", "float", "bool", "null", "seq", "map", "merge"))}
 _UNSEEN = {"\t": "tab", "\xa0": "no-break space"}
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SURROGATES = re.compile(r"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re.IGNORECASE)
 
 
 class Value:
-    def __init__(self, node: yaml.Node, file: Path | str) -> None:
-        """In place of a file, a text says what the value is of."""
-        self._node, self._file = node, file
+    def __init__(self, node: yaml.Node, file: Path | str, folder: Path) -> None:
+        """In place of a file, a text says what the value is of. Paths in it start from `folder`."""
+        self._node, self._file, self.folder = node, file, folder
 
-    @property
-    def folder(self) -> Path:
-        return self._file.resolve().parent if isinstance(self._file, Path) else Path.cwd()
+    def _inner(self, node: yaml.Node) -> "Value":
+        return Value(node, self._file, self.folder)
 
     @property
     def is_list(self) -> bool:
@@ -50,6 +53,8 @@ class Value:
 
     def error(self, message: str) -> BadInput:
         line = f", line {self._node.start_mark.line + 1}" if isinstance(self._file, Path) else ""
+        if len(message) > _LONGEST_MESSAGE:  # It quotes a value, and ends with the fix.
+            message = f"{message[:100]}...{message[100 - _LONGEST_MESSAGE :]}"
         return BadInput(f"{self._file}{line}: {message}")
 
     def text(self) -> str:
@@ -69,7 +74,7 @@ class Value:
     def items(self) -> list["Value"]:
         if not self.is_list:
             raise self.error("Expected a list. Start each entry with '- '.")
-        return [Value(node, self._file) for node in self._node.value]
+        return [self._inner(node) for node in self._node.value]
 
     def pairs(self) -> list[tuple["Value", "Value"]]:
         if not isinstance(self._node, yaml.MappingNode):
@@ -77,7 +82,7 @@ class Value:
         pairs: dict[str, tuple[Value, Value]] = {}
         merged: dict[str, tuple[Value, Value]] = {}
         for key_node, value_node in self._node.value:
-            key, value = Value(key_node, self._file), Value(value_node, self._file)
+            key, value = self._inner(key_node), self._inner(value_node)
             if key_node.tag == _MERGE:
                 sources = value.items() if value.is_list else [value]
                 merged |= {pair[0].text(): pair for source in reversed(sources) for pair in source.pairs()}
@@ -111,7 +116,7 @@ def of(content: object, subject: str) -> Value:
         raise BadInput(f"{subject}: Use only dictionaries, lists, text, numbers and paths ({error}).") from error
     root = yaml.compose(text, _LOADER)
     assert root is not None
-    return Value(root, subject)
+    return Value(root, subject, Path.cwd())
 
 
 def load(path: Path) -> Value:
@@ -127,36 +132,53 @@ def load_or_none(path: Path) -> Value | None:
         # JSON may be indented with tabs, and writes a rare character as two escapes. YAML does neither.
         text = _SURROGATES.sub(lambda pair: json.loads(f'"{pair[0]}"') if pair[1] else pair[0], text.replace("\t", " "))
     try:
-        _check_limits(path, text)
-        root = yaml.compose(text, _LOADER)
+        _check_events(path, text)
+        documents = [root for root in yaml.compose_all(text, _LOADER) if root.tag != _NULL]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         near = "".join(text.split("\n")[max(line - 2, 0) : line])
         hints = "".join(f" Replace the {name} there with a space." for char, name in _UNSEEN.items() if char in near)
-        raise BadInput(f"{path}, line {line}: This is not valid YAML or JSON: {error.problem}.{hints}") from error
+        where = f" on line {error.context_mark.line + 1}" if error.context_mark else ""
+        cause = f"{error.context}{where}, {error.problem}" if error.context else error.problem
+        raise BadInput(f"{path}, line {line}: This is not valid YAML or JSON: {cause}.{hints}") from error
     except yaml.YAMLError as error:
         raise BadInput(f"{path} is not valid YAML or JSON: {str(error).splitlines()[0]}.") from error
-    return None if root is None or root.tag == _NULL else Value(root, path)
+    roots = [Value(root, path, path.resolve().parent) for root in documents[:2]]
+    if len(roots) > 1:
+        raise roots[1].error("A second YAML document begins here. Join the two, or give each a file.")
+    return roots[0] if roots else None
 
 
-def _check_limits(path: Path, text: str) -> None:
-    """On the stream of events, so that nothing too deep or too large is ever built."""
-    sizes: dict[str | None, int] = {}
-    opened: list[tuple[str | None, int]] = []
-    values = 0
+def _check_events(path: Path, text: str) -> None:
+    """On the stream, so that nothing too deep or too large is ever built."""
+
+    def refusal(message: str) -> BadInput:
+        return BadInput(f"{path}, line {event.start_mark.line + 1 if event.start_mark else 1}: {message}")
+
+    named: dict[str | None, tuple[int, int]] = {}  # Each anchor's values and bytes.
+    opened: list[tuple[str | None, int, int]] = []
+    values = size = 0
     for event in yaml.parse(text, _LOADER):
-        place = f"{path}, line {event.start_mark.line + 1 if event.start_mark else 1}"
+        if (tag := getattr(event, "tag", None)) not in _TAGS:
+            raise refusal(f"vnpu does not know the tag {str(tag).replace(_STANDARD, '!!')[:80]}. Write the value out.")
+        added = 0, 0
         if isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in opened):
-                raise BadInput(f"{place}: The alias *{event.anchor} is inside what it names. Write the value out.")
-            values += sizes.get(event.anchor, 1)
+            if any(anchor == event.anchor for anchor, _, _ in opened):
+                raise refusal(f"The alias *{event.anchor} is inside what it names. Write the value out.")
+            if event.anchor not in named:
+                raise refusal(f"The alias *{event.anchor} names no anchor before it. Quote it, if it is text.")
+            added = named[event.anchor]
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, first = opened.pop()
-            sizes[anchor] = values - first
-        elif isinstance(event, yaml.NodeEvent):
-            opened += [(event.anchor, values)] * isinstance(event, yaml.CollectionStartEvent)
-            values += 1
+            anchor, first_value, first_byte = opened.pop()
+            named[anchor] = values - first_value, size - first_byte
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values, size))
+            added = 1, 0
+        elif isinstance(event, yaml.ScalarEvent):
+            added = named[event.anchor] = 1, len(event.value.encode(errors="replace"))
+        values, size = values + added[0], size + added[1]
         if len(opened) > MAX_DEPTH:
-            raise BadInput(f"{place}: This is nested too deeply, over {MAX_DEPTH} levels.")
-        if values > MAX_VALUES:
-            raise BadInput(f"{place}: The file expands to over {MAX_VALUES} values. Split it, or use fewer aliases.")
+            raise refusal(f"This is nested too deeply, over {MAX_DEPTH} levels.")
+        if values > MAX_VALUES or size > MAX_BYTES:
+            limit = f"{MAX_VALUES} values" if values > MAX_VALUES else f"{format_size(MAX_BYTES)} in size"
+            raise refusal(f"The file expands to over {limit}. Split it, or use fewer aliases.")

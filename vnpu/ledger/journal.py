@@ -3,7 +3,7 @@
 1. One transaction claims every resource and stores its steps.
 2. Each step is stored as started, with the state that it replaces, and then done.
 3. One transaction commits: new resources become ready, and marked ones become deleting.
-4. The steps of those are undone.
+4. The steps of those are undone, apart from what users have written to.
 
 Before 3 a plan rolls back, and after it rolls forward. `_finish` does both, from the ledger alone.
 """
@@ -11,18 +11,20 @@ Before 3 a plan rolls back, and after it rolls forward. `_finish` does both, fro
 import functools
 import logging
 import os
+import time
 from collections.abc import Callable, Mapping
 
 from vnpu.ledger import plan_locks
 from vnpu.ledger.store import Ledger
 from vnpu.logs import writing
 from vnpu.model import signals
-from vnpu.model.errors import VnpuError
+from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.events import EVENT, announce
 from vnpu.model.plan import Action, Plan, Resource, State, Step
 from vnpu.model.records import RECORD_TYPES, describe
 
 log = logging.getLogger(__name__)
+_LONGEST_WAIT, _PAUSE = 3600, 0.02  # A first boot with user data can take most of an hour.
 
 
 class Journal:
@@ -52,13 +54,17 @@ class Journal:
         """Finish every plan whose process has died, and no other. Those with a VM in them need libvirt."""
         resources = self._ledger.resources().values() if without_libvirt else ()
         for number in set(self._ledger.unfinished_plans()) - {r.plan for r in resources if r.record.kind == "vm"}:
-            self._recover(number, wait=False)
+            self._recover(number)
 
     def wait_for(self, resource: Resource) -> None:
         """Return once the plan that is changing a resource is finished, by its own process or by this one."""
         assert resource.plan is not None
         log.info("%s: waiting for another command", describe(resource.key))
-        self._recover(resource.plan, wait=True)
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while not self._recover(resource.plan):
+            if time.monotonic() > deadline:
+                raise NotReady(f"Another command is still changing the {describe(resource.key)}. End it, or wait.")
+            time.sleep(_PAUSE)
 
     def do(self, key: str, step: Step) -> None:
         action = self._actions[step.action]
@@ -89,7 +95,7 @@ class Journal:
                 self._ledger.begin_create(resource, number)
             for resource in plan.update:
                 self._ledger.begin_update(resource, number)
-            for resource in plan.delete:
+            for resource in (*plan.delete, *plan.forget):
                 self._ledger.set_state(resource.key, State.MARKED, number, resource.problem)
         return plan
 
@@ -105,8 +111,13 @@ class Journal:
 
         for resource in self._in_order([*plan.update, *plan.create], updated):
             if resource.key in updated:
-                for step in _differing(resource, self._ledger.previous(resource.key)):
-                    do(resource.key, step)
+                changed = _differing(resource, self._ledger.previous(resource.key))
+                lapsed = {action for lapse in plan.lapses.get(resource.key, ()) for action in lapse.actions}
+                for step in resource.steps:
+                    if step.action in lapsed:
+                        do(resource.key, Step(step.action, step.args | {"repair": True}))
+                    elif step in changed:
+                        do(resource.key, step)
                 continue
             for number, step in enumerate(resource.steps):
                 self._ledger.start_step(resource.key, number, self._actions[step.action].observe(step.args))
@@ -124,9 +135,11 @@ class Journal:
                 self._ledger.set_state(resource.key, State.READY)
             for resource in plan.delete:
                 self._ledger.set_state(resource.key, State.DELETING, number)
-        for verb, resources in (("created", plan.create), ("updated", plan.update)):
-            for resource in resources:
-                self._announce(resource, verb)
+            for resource in plan.forget:
+                self._ledger.remove(resource.key)
+        for verb, resource in plan.changes:
+            if verb != "delete":
+                self._announce(resource, f"{verb}d")
 
     def _announce(self, resource: Resource, verb: str, level: int = EVENT) -> None:
         record = resource.record
@@ -134,10 +147,12 @@ class Journal:
         events, message = writing.logger_for(self._state_folder, __name__), f"The {describe(resource.key)} was {verb}."
         announce(events, f"{record.kind}-{verb}", message, level=level, **subject, **{record.kind: record.name})
 
-    def _recover(self, number: int, wait: bool) -> None:
-        with plan_locks.hold(self._ledger.path.parent, number, wait) as abandoned:
+    def _recover(self, number: int) -> bool:
+        """False while its own process is at work on it."""
+        with plan_locks.hold(self._ledger.path.parent, number, wait=False) as abandoned:
             if abandoned:
                 self._finish(number)
+        return abandoned
 
     def _finish(self, number: int) -> list[str]:
         """Leave nothing of a plan unfinished. Returns a sentence for each resource quarantined."""
@@ -170,7 +185,9 @@ class Journal:
                     raise VnpuError(f"The quarantined {describe(user.key)} may still be using it.")
             log.info("%s: removing", describe(resource.key))
             for number, replaced in self._ledger.started_steps(resource.key):
-                self._actions[resource.steps[number].action].undo(resource.steps[number].args, replaced)
+                action = self._actions[resource.steps[number].action]
+                undo = action.leave if resource.state == State.DELETING and action.leave else action.undo
+                undo(resource.steps[number].args, replaced)
                 self._ledger.forget_step(resource.key, number)
             self._ledger.remove(resource.key)
             if resource.state == State.DELETING:

@@ -14,7 +14,7 @@ from vnpu.model.errors import NotReady
 from vnpu.model.plan import Resource, State, Step
 from vnpu.model.records import RECORD_TYPES, Record
 
-FORMAT_VERSION = 2  # It adds kinds of record and of attachment to 1, and changes none.
+FORMAT_VERSION = 3
 FILE_NAME = "ledger.sqlite"
 _LOCK_TIMEOUT = 60
 _SCHEMA = (
@@ -35,6 +35,22 @@ _SCHEMA = (
     )""",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
+# Format 2 only added kinds of record to 1. Format 3 adds kept storage, and these fields.
+_TO_FORMAT_3 = (
+    *(
+        f"""UPDATE resources SET {body} = json_set(
+            {body}, '$.record.domain', vm.uuid, '$.steps[2].args.domain', vm.uuid
+        )
+        FROM (SELECT key, json_extract(body, '$.record.uuid') AS uuid FROM resources) AS vm
+        WHERE vm.key = json_extract({body}, '$.record.owner')
+        AND json_extract({body}, '$.steps[2].args.qemu_user') IS NOT NULL"""
+        for body in ("body", "previous")
+    ),
+    """UPDATE resources SET body = json_set(body, '$.record.engine.memory_cap', json('false'))
+    WHERE key LIKE 'card/%' AND json_extract(body, '$.record.engine.name') != 'cuda'
+    AND json_extract(body, '$.record.engine.device') IS NOT NULL""",
+    "PRAGMA user_version = 3",
+)
 
 
 def _body(resource: Resource) -> str:
@@ -46,6 +62,19 @@ def _resource(key: str, body: str, state: str, plan: int | None, problem: str | 
     record: Record = from_plain(RECORD_TYPES[key.partition("/")[0]], plain["record"])
     steps = tuple(Step(**step) for step in plain["steps"])
     return Resource(record, steps, tuple(plain["needs"]), plain["origin"], State(state), plan, problem)
+
+
+def a_cards_folder(state: Path) -> Path | None:
+    """Where an emulated card of this ledger has its daemon. Whoever opens the ledger reports what is wrong with it."""
+    query = "SELECT json_extract(body, '$.steps[0].args.folder') FROM resources WHERE key LIKE 'card/%' LIMIT 1"
+    address = f"{(state / FILE_NAME).as_uri()}?mode=rw"
+    with (
+        contextlib.suppress(sqlite3.Error),
+        contextlib.closing(sqlite3.connect(address, _LOCK_TIMEOUT, uri=True)) as db,
+    ):
+        for (folder,) in db.execute(query):
+            return Path(folder) if folder else None
+    return None
 
 
 class Ledger:
@@ -69,7 +98,9 @@ class Ledger:
                     for statement in _SCHEMA:
                         self._execute(statement)
         if writable and self._version() < FORMAT_VERSION:
-            self._execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            with self.transaction():
+                for statement in _TO_FORMAT_3 if self._version() < FORMAT_VERSION else ():
+                    self._execute(statement)
         if self._version() > FORMAT_VERSION:
             raise NotReady(
                 f"{self.path} has format {self._version()}, and this vnpu knows up to {FORMAT_VERSION}. Upgrade vnpu."
@@ -153,5 +184,5 @@ class Ledger:
         except (OSError, sqlite3.DatabaseError) as error:
             raise NotReady(
                 f"Cannot use the ledger {self.path}: {getattr(error, 'strerror', error)}. Check its "
-                "permissions and its disk, restore it from a backup, or choose another --state-dir."
+                "permissions and its disk, or restore it from a backup."
             ) from error

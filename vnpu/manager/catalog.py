@@ -17,8 +17,8 @@ from vnpu.model.catalog import DiskImage, Flavor, Keypair
 from vnpu.model.errors import BadInput, NotFound
 from vnpu.model.host import Host
 from vnpu.model.plan import Plan, Resource, Step
-from vnpu.model.records import Vm
 from vnpu.planner.draft import Draft
+from vnpu.planner.ownership import vm_of
 from vnpu.runtimes import image_store
 
 log = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ def flavor_row(flavor: Flavor) -> Row:
 
 def image_row(manager: Manager, image: DiskImage) -> Row:
     boot = {"kernel": image.kernel, "initrd": image.initrd, "cmdline": image.cmdline or None}
-    users = [vm.name for vm in manager.records(Vm) if vm.spec.image == image.path]
+    users = [vm.name for vm in map(vm_of, manager.ledger.resources().values()) if vm and vm.spec.image == image.path]
     return {"name": image.name, "disk": image.size, "path": image.path, **boot} | {
         "firmware": image.firmware,
         "used_by": users,

@@ -26,7 +26,9 @@ def report(plan: Plan) -> Row:
         if change["kind"] == "vm" and change["name"] in [edit.name for edit in edits]:
             change["action"] = "update"
     found = {"changed": bool(changes), "changes": changes, "warnings": list(plan.warnings)}
-    return found | {"explanation": list(plan.explanation), "diff": "\n".join(map(diff_of, edits))}
+    found |= {"kept": list(plan.keeps), "removed": list(plan.loses)}
+    lapses = [lapse.problem for own in plan.lapses.values() for lapse in own]
+    return found | {"explanation": [*lapses, *plan.explanation], "diff": "\n".join(map(diff_of, edits))}
 
 
 def diff_of(preview: Preview) -> str:

@@ -11,12 +11,12 @@ from typing import TypeVar
 
 from vnpu import planner, runtimes
 from vnpu.drivers import DRIVERS, guest
-from vnpu.host import device_use, emulators, kvm, machine, sysfs
+from vnpu.host import device_use, emulators, kvm, machine, resets, sysfs
 from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
-from vnpu.manager import file_tree, one_ledger
+from vnpu.manager import belongings, file_tree, home, lapses, one_ledger, spec_files
 from vnpu.manager.upkeep import Upkeep
-from vnpu.model import user_code
+from vnpu.model.belongings import NOTHING, Discard
 from vnpu.model.driver import Reading
 from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
 from vnpu.model.host import Host
@@ -26,7 +26,7 @@ from vnpu.model.records import Card, Record, Setup, Slice, Vm, describe, is_vm, 
 from vnpu.model.settings import Settings
 from vnpu.model.spec import CardSpec, SliceSpec, Spec
 from vnpu.model.topology import Topology
-from vnpu.planner import tidy
+from vnpu.planner import ownership, tidy
 from vnpu.runtimes import domains
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,8 @@ class Manager:
         self._libvirt_applies = uri is not None or layout.sysfs == sysfs.LIVE
         # Nor does this machine's ledger say anything of a remote host.
         self.ledger = Ledger(None if domains.is_remote(self.uri) else layout.state, writable=not dry_run)
+        if not dry_run:
+            home.keep_private(layout)
         self.journal = Journal(self.ledger, ACTIONS)
         self._setups_when_read: list[Resource] = []
         self.upkeep = Upkeep(layout, self.ledger, self.journal, ACTIONS)
@@ -65,7 +67,16 @@ class Manager:
         topology = sysfs.read_topology(self.layout.sysfs)
         uses = device_use.lifelines(sysfs.LIVE) if self.layout.sysfs == sysfs.LIVE else {}
         used = {at: replace(one, host_use=uses[at]) for at, one in topology.functions.items() if at in uses}
-        return replace(topology, functions=topology.functions | used)
+        functions = topology.functions | used
+        for address, tenant in self.unreset_functions().items():
+            if address in functions:
+                functions[address] = replace(functions[address], unreset=resets.cause(address, tenant))
+        return replace(topology, functions=functions)
+
+    def unreset_functions(self) -> dict[str, str]:
+        """Each with its last tenant, which has left."""
+        held = {address for one in self.records(Slice) if is_vm(one.owner) for address in one.attachment.functions}
+        return {at: tenant for at, tenant in resets.last_tenants(self.layout.sysfs).items() if at not in held}
 
     @functools.cached_property
     def found_cards(self) -> tuple[Card, ...]:
@@ -95,10 +106,18 @@ class Manager:
 
     def readings(self) -> dict[str, Reading]:
         slices = self.records(Slice)
-        return {
-            card.name: DRIVERS[card.driver].read(self.layout, card, [s for s in slices if s.card == card.name])
-            for card in self.cards()
-        }
+        found = {}
+        for card in self.cards():
+            reading = DRIVERS[card.driver].read(self.layout, card, [s for s in slices if s.card == card.name])
+            found[card.name] = replace(reading, problem=self._problem_beneath(card) or reading.problem)
+        return found
+
+    def _problem_beneath(self, card: Card) -> str | None:
+        if card.engine.device is None:
+            return None
+        problems = (one.problem for one in self.found_cards if one.address == card.engine.device)
+        problem = next(problems, "It is gone from the PCI bus.")
+        return problem and f"Its engine's card, {card.engine.device}: {problem}"
 
     def observe(self, ask_libvirt: bool | None) -> Host:
         """With None, libvirt is asked only if it happens to be running."""
@@ -109,16 +128,20 @@ class Manager:
             hypervisor = replace(hypervisor, default_emulator=emulators.default_for, lacks_s2fwb=kvm.lacks_s2fwb)
             hypervisor = replace(hypervisor, lacks_ivshmem=emulators.lacks_ivshmem)
         hypervisor = replace(hypervisor, has_vfio_user=emulators.has_vfio_user, emulator_version=emulators.version_of)
-        return Host(self.layout, self.topology, self.found_cards, self.ledger.resources(), hypervisor, self.settings())
+        host = Host(self.layout, self.topology, self.found_cards, self.ledger.resources(), hypervisor, self.settings())
+        folders = self.layout.vm_files.glob("vnpu-*") if ask_libvirt else ()
+        return replace(host, vm_folders=frozenset(folder.name for folder in folders))
 
     def recover(self, ask_libvirt: bool = True) -> None:
         """Finish the plans of commands that died, start again the daemons that did, and free what nobody has."""
         if self.dry_run or domains.is_remote(self.uri):
             return
+        home.check_is_no_copy(self.layout)
         self.journal.recover()
         try:
             if ask_libvirt:
                 self._free_orphans()
+                belongings.secure_bases(self.ledger.resources().values())
             self._tidy(ask_libvirt)
         except VnpuError as error:
             log.warning("Cannot yet free what is no longer used: %s", error)
@@ -137,23 +160,39 @@ class Manager:
         return restored
 
     def apply(
-        self, spec: Spec, prune: bool = False, only_new: bool = False, explain: bool = False, wait: bool = True
+        self,
+        spec: Spec,
+        prune: bool = False,
+        only_new: bool = False,
+        explain: bool = False,
+        wait: bool = True,
+        discard: Discard = NOTHING,
+        adopt: bool = False,
+        repair: bool = True,
     ) -> Plan:
         """Make the host match the spec, all or nothing. With `only_new`, nothing in it may exist."""
 
+        def look(host: Host) -> Host:
+            earlier = ownership.earlier_vms(host, spec)
+            spec_files.check(spec, earlier)
+            spec_files.follow_moved(spec, earlier if adopt else _owned(spec, earlier), self.dry_run)
+            going = ownership.dropped(spec, host.resources.values()) if prune else ()
+            found = belongings.of(host.resources[key] for key in going)
+            return replace(host, belongings=found, lapses=lapses.of(host, spec) if repair else {})
+
         def decide(host: Host) -> Plan:
-            for key in planner.keys_named(spec):
+            for key in (one for named in ownership.keys_named(spec) for one in (named, key_of("storage", named))):
                 if only_new and key in host.resources:
                     if host.resources[key].plan is not None:
                         raise Busy(host.resources[key])
-                    raise BadInput(f"The {describe(key)} exists already. Choose another name, or delete it.")
-            return planner.plan_apply(host, DRIVERS, spec, prune, explain)
+                    raise BadInput(f"The {describe(key)} exists already. Choose another name.")
+            return planner.plan_apply(host, DRIVERS, spec, prune, explain, discard, adopt)
 
-        _check_files(spec)
         domains.check_local(self.uri)
-        named = [*planner.keys_named(spec), *(key_of("setup", setup.name) for setup in self.records(Setup))]
+        spec = spec_files.with_former_origins(spec, self.ledger.resources())
+        named = [*ownership.keys_named(spec), *(key_of("setup", setup.name) for setup in self.records(Setup))]
         restored = self.restore(named)
-        plan = self.change(decide, True if spec.vms else None if self._domains_bear_on(spec) else False, wait)
+        plan = self.change(decide, True if spec.vms else None if self._domains_bear_on(spec) else False, wait, look)
         updated = {resource.key for resource in plan.update}
         return replace(plan, update=(*(one for one in restored if one.key not in updated), *plan.update))
 
@@ -167,39 +206,50 @@ class Manager:
                 name, card.cpus, card.memory, str(card.policy), card.max_instances, card.sandbox, card.engine
             )
             spec = Spec(cards=(change(old),))
-            _check_files(spec)
+            spec_files.check(spec, {})
             return planner.plan_apply(host, DRIVERS, spec)
 
         return self.change(decide, ask_libvirt=None)
 
     def resize_slice(self, name: str, change: Callable[[SliceSpec], SliceSpec]) -> Plan:
-        _check_files(Spec(slices=(change(SliceSpec(name)),)))
+        spec_files.check(Spec(slices=(change(SliceSpec(name)),)), {})
         in_vm = is_vm(self.record(Slice, name).owner)  # Only libvirt knows which user its port is for.
         return self.change(lambda host: planner.plan_resize(host, DRIVERS, name, change), ask_libvirt=in_vm)
 
-    def delete_spec(self, spec: Spec) -> Plan:
-        """With those of its VMs' slices that have since been detached."""
-        named = {key_of("slice", wanted.name) for wanted, _ in planner.slices_named(spec)}
-        detached = [
-            one.key
-            for one in self.ledger.resources().values()
-            if one.key in named and one.origin == spec.origin and isinstance(one.record, Slice) and not one.record.owner
-        ]
-        return self.delete([*planner.keys_named(spec), *detached], missing_ok=True)
+    def delete_spec(self, spec: Spec, discard: Discard = NOTHING) -> Plan:
+        """Only what it made, with those of its VMs' slices that have since been detached."""
+        resources = self.ledger.resources()
+        spec = spec_files.with_former_origins(spec, resources)
+        keys, warnings = ownership.to_delete(spec, resources, discard.remove_all_storage)
+        for warning in warnings:
+            log.warning("%s", warning)
+        return replace(self.delete(keys, missing_ok=True, discard=discard), warnings=tuple(warnings))
 
-    def delete(self, keys: Iterable[str], missing_ok: bool = False) -> Plan:
+    def delete(self, keys: Iterable[str], missing_ok: bool = False, discard: Discard = NOTHING) -> Plan:
+        def look(host: Host) -> Host:
+            going = [host.resources[key] for key in keys if key in host.resources]
+            belongings.check_images_unused(self.uri, host.resources.values(), going)
+            return replace(host, belongings=belongings.of(going))
+
         keys = list(keys)
-        for vm in self.records(Vm):
-            if key_of("vm", vm.name) in keys and not self.dry_run:
-                domains.connection(vm.uri)  # Refuse now, rather than quarantine it in a moment.
-        return self.change(lambda host: planner.plan_delete(host, DRIVERS, keys, missing_ok))
+        return self.change(lambda host: planner.plan_delete(host, DRIVERS, keys, missing_ok, discard), look=look)
 
-    def change(self, decide: Callable[[Host], Plan], ask_libvirt: bool | None = False, wait: bool = True) -> Plan:
+    def change(
+        self,
+        decide: Callable[[Host], Plan],
+        ask_libvirt: bool | None = False,
+        wait: bool = True,
+        look: Callable[[Host], Host] = lambda host: host,
+    ) -> Plan:
+        """`look` adds what only this change needs to know of the machine."""
+
         def make_plan(host: Host) -> Plan:
             resources = self.ledger.resources()
             if _setups(resources) != self._setups_when_read:
                 raise _OutOfDate
             plan = decide(replace(host, resources=resources))
+            if any(isinstance(one.record, Card | Slice) for one in (*plan.create, *plan.update)):
+                home.check_nothing_unknown(self.layout, resources)
             one_ledger.claim(self.layout, () if self.dry_run else plan.create)
             _warn(plan)
             return plan
@@ -207,7 +257,7 @@ class Manager:
         domains.check_local(self.uri)
         while True:
             # The machine is read outside the global lock, since libvirt can be slow, and the ledger again within it.
-            host = self.observe(ask_libvirt)
+            host = look(self.observe(ask_libvirt))
             attempt = functools.partial(make_plan, host)
             try:
                 if self.dry_run:
@@ -240,7 +290,7 @@ class Manager:
 
     def _domains_bear_on(self, spec: Spec) -> bool:
         """Their pins matter to an emulated card, and their devices to a real card's slice."""
-        named = {wanted.card for wanted, _ in planner.slices_named(spec)}
+        named = {wanted.card for wanted, _ in ownership.slices_named(spec)}
         real = [card for card in self.found_cards if card.offers]
         may_choose = None in named and any(card.listed for card in real)
         return bool(spec.cards) or may_choose or any(named & {card.name, card.address or card.name} for card in real)
@@ -279,7 +329,7 @@ class Manager:
             going = [
                 one for one in _setups(resources) if one.key in freed and one.state in (State.MARKED, State.DELETING)
             ]
-            if keys := [one.key for one in left if not isinstance(one.record, Vm) or reachable(one.record.uri)]:
+            if keys := [one.key for one in left if not (vm := ownership.vm_of(one)) or reachable(vm.uri)]:
                 plan = self._carry_out(functools.partial(tidy.plan_tidy, drivers=DRIVERS, keys=keys))
                 changed += [resource.key for resource in plan.update]
             elif going:
@@ -291,7 +341,7 @@ class Manager:
 
     def _free_orphans(self) -> None:
         """Only when libvirt itself says that a domain does not exist. One that cannot be reached frees nothing."""
-        vms = [(one, one.record) for one in self.ledger.resources().values() if tidy.has_claims(one)]
+        vms = [(one, one.record) for one in self.ledger.resources().values() if one.state == State.READY]
         gone = [
             one
             for one, vm in vms
@@ -308,21 +358,10 @@ def _setups(resources: dict[str, Resource]) -> list[Resource]:
     return [resource for resource in resources.values() if isinstance(resource.record, Setup)]
 
 
+def _owned(spec: Spec, resources: dict[str, Resource]) -> dict[str, Resource]:
+    return {name: one for name, one in resources.items() if ownership.owns(spec, one)}
+
+
 def _warn(plan: Plan) -> None:
     for warning in plan.warnings if plan.changes or plan.previews else ():
         log.warning("%s", warning)
-
-
-def _check_files(spec: Spec) -> None:
-    """Refuse a missing file before anything is started."""
-    containers = [*spec.containers, *(container for vm in spec.vms for container in vm.containers)]
-    volumes = [*(file for vm in spec.vms for file in vm.files), *(v for c in containers for v in c.volumes)]
-    paths = [path for vm in spec.vms for path in (vm.image, vm.kernel, vm.initrd, vm.emulator) if path]
-    paths += [container.image.source for container in containers if container.image.kind != "name"]
-    paths += [card.engine.path for card in spec.cards if card.engine.path]
-    policies = [*(card.policy for card in spec.cards), *(one.policy or "" for one, _ in planner.slices_named(spec))]
-    for policy in filter(user_code.is_reference, policies):
-        user_code.load(policy)
-    for path in (*paths, *(volume.source for volume in volumes if volume.is_path)):
-        if not os.access(path, os.R_OK):
-            raise BadInput(f"The spec names {path}, which is missing or unreadable. Paths are relative to the spec.")

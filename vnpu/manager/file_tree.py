@@ -22,7 +22,7 @@ Entries = dict[str, str]  # By path: a file's text, or a link's target.
 def update(layout: Layout, ledger: Ledger, cards: Callable[[], list[Card]]) -> None:
     """Cards are read only when the ledger or the PCI bus has changed. The stamp comes last, for a crash's sake."""
     root, stamp_file, listing = (layout.state / f"{FOLDER}{suffix}" for suffix in ("", ".stamp", ".json"))
-    with stamp_file.open("a+") as stamp:
+    with open(stamp_file, "a+", opener=lambda path, flags: os.open(path, flags, 0o600)) as stamp:
         fcntl.flock(stamp, fcntl.LOCK_EX)
         stamp.seek(0)
         seen, version = stamp.read(), " ".join([ledger.version_stamp(), *_devices(layout)])
@@ -39,6 +39,7 @@ def update(layout: Layout, ledger: Ledger, cards: Callable[[], list[Card]]) -> N
         ]
         new = _entries(cards(), slices)
         _write(root, old, new)
+        listing.touch(0o600)
         listing.write_text(json.dumps(new))
         stamp.write(version)
 
@@ -67,14 +68,15 @@ def _entries(cards: list[Card], slices: list[Slice]) -> Entries:
 
 
 def _write(root: Path, old: Entries, new: Entries) -> None:
+    root.mkdir(0o700, exist_ok=True)
     for kind in ("cards", "slices"):
-        (root / kind).mkdir(parents=True, exist_ok=True)
+        (root / kind).mkdir(exist_ok=True)
     for name in old.keys() - new.keys():
         (root / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # A folder goes with its last entry.
             for folder in Path(name).parents[:-2]:
                 (root / folder).rmdir()
-    unfinished = root.with_suffix(".part")
+    unfinished = root / ".part"
     unfinished.unlink(missing_ok=True)
     for name, content in new.items():
         if old.get(name) != content:

@@ -23,7 +23,8 @@ _KEYS: dict[str, dict[str, tuple[type, ...]]] = {
     | {"memory": _WHOLE, "free_share": _NUMBER, "protocol": _WHOLE},
     "slice": dict.fromkeys(("name", "card", "parent", "state", "problem", "owner"), _TEXT)
     | {"share": _NUMBER, "memory": _WHOLE},
-    "container": dict.fromkeys(("name", "slice", "state", "podman_name"), _TEXT) | {"exit_code": _WHOLE},
+    "container": dict.fromkeys(("name", "slice", "state", "podman_name"), _TEXT)
+    | {"exit_code": _WHOLE, "finished": (bool,)},
 }
 
 

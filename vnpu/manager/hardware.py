@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from vnpu.drivers import DRIVERS, ascend, device_nodes, vf_count
+from vnpu.drivers import DRIVERS, ascend, device_nodes, vf_count, vfio
+from vnpu.drivers.mechanism import vfs_in
 from vnpu.host import kernel, npu_smi, sysfs, tools
 from vnpu.manager.core import Manager
 from vnpu.model.errors import DoesNotFit, NotFound, NotReady
 from vnpu.model.host import Host
-from vnpu.model.plan import Plan, State
+from vnpu.model.plan import Plan, Resource, State
 from vnpu.model.records import Card, Grant, Setup, Slice, key_of
 from vnpu.model.spec import SliceSpec
 from vnpu.model.units import parse_address, percent
@@ -112,9 +113,11 @@ def disable(manager: Manager, name: str) -> Plan:
 def enable(manager: Manager, name: str) -> Plan:
     """Put a card back into the pool. One that is missing or has failed is first looked for again."""
     address = parse_address(name.removeprefix("pci_").replace("_", ":", 2).replace("_", "."))
+    reset = False
     if address is not None and not manager.dry_run:
         domains.check_local(manager.uri)
         _rediscover(manager, address)
+        reset = _reset_again(manager, address)
 
     def decide(draft: Draft) -> None:
         card = find_card(draft, name)
@@ -129,8 +132,19 @@ def enable(manager: Manager, name: str) -> Plan:
 
     plan = _change(manager, decide)
     card = find_card(Draft(manager.observe(ask_libvirt=False), DRIVERS), name)
+    plan = replace(plan, update=(*plan.update, *[Resource(card, ())] * reset))
     records: list[Slice | Setup] = [*manager.records(Slice), *manager.records(Setup)]
     return _restored(manager, plan, *(key_of(one.kind, one.name) for one in records if one.card == card.name))
+
+
+def _reset_again(manager: Manager, address: str) -> bool:
+    """With its VFs. One that has no reset at all is taken on the word of whoever asks."""
+    root = manager.layout.sysfs
+    own = {address, *vfs_in(root / "bus/pci/devices" / address)} & manager.unreset_functions().keys()
+    for function in own:
+        device_nodes.check_unused(root, function)
+        vfio.reset(root, function)
+    return bool(own)
 
 
 def _rediscover(manager: Manager, address: str) -> None:

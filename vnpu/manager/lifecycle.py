@@ -7,14 +7,17 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from vnpu.drivers import guest
+from vnpu.drivers import DRIVERS, guest
 from vnpu.host import kernel, machine
 from vnpu.host.daemons import PACKAGE_FOLDER
+from vnpu.manager import belongings
 from vnpu.manager.core import Manager
+from vnpu.model.belongings import Discard
 from vnpu.model.domain import Domain
 from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
-from vnpu.model.plan import Step
-from vnpu.model.records import Card, Container, Slice, Vm, describe, key_of
+from vnpu.model.plan import Plan, Resource, Step
+from vnpu.model.records import Card, Container, Slice, Storage, Vm, describe, key_of
+from vnpu.planner.draft import Draft
 from vnpu.render import cdi
 from vnpu.runtimes import domains, podman
 from vnpu.runtimes.guest import Guest
@@ -27,20 +30,30 @@ _SHUTDOWN_TIMEOUT = 300
 _REBOOT_TIMEOUT = 900  # Without KVM, a guest that has run for long can take five minutes to unpack its kernel again.
 
 
-def start_vm(manager: Manager, name: str, wait: bool = True) -> None:
-    """Start any domain. If vnpu made it, also wait for its guest and set that up."""
-    domain = _changeable(manager, name, must_run=False)
+def start_vm(manager: Manager, name: str, wait: bool = True) -> bool:
+    """Start any domain. If vnpu made it, also wait for its guest and set that up.
+
+    False if it runs already, which is no error, so that `start` can follow an `apply`.
+    """
+    domains.check_local(manager.uri)
+    domain = domains.named(manager.uri, name)
+    if domain.state == "running":
+        return False
+    if domain.running:
+        raise VnpuError(f"The VM '{domain.name}' is {domain.state}. See `virsh resume`, or `vnpu destroy` it first.")
+    _check_can_start(manager, domain)
     if manager.dry_run:
-        return
+        return True
     manager.restore([key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == domain.uuid], strict=True)
     domains.start({"uri": manager.uri, "uuid": domain.uuid, "start": True})
     for step in _set_up_steps(manager, domain) if wait else ():
         manager.journal.do(key_of("vm", domain.name), step)
+    return True
 
 
 def reboot_vm(manager: Manager, name: str) -> None:
     """If it has containers, also wait for its guest, since they do not start by themselves."""
-    domain = _changeable(manager, name, must_run=True)
+    domain = _running(manager, name)
     if manager.dry_run:
         return
     steps = _container_steps(manager, domain)
@@ -74,45 +87,49 @@ def set_autostart(manager: Manager, name: str, enabled: bool) -> bool:
     if changes and not manager.dry_run:
         domains.set_autostart(manager.uri, domain.uuid, enabled)
     if enabled and _container_steps(manager, domain):
-        log.warning("libvirt will start the VM, but not its containers. `vnpu reboot %s` starts those.", domain.name)
+        log.warning("libvirt will start '%s', but not its containers. Apply its spec to start those.", domain.name)
     return changes
 
 
-def undefine_vm(manager: Manager, name: str, with_disk: bool) -> None:
-    """A disk that is kept stays in the ledger, so that a later call `with_disk` can remove it."""
+def undefine_vm(manager: Manager, name: str, discard: Discard) -> Plan:
+    """Once the domain is gone, its name still stands for the storage that it left."""
     domains.check_local(manager.uri)
-    made = [vm for vm in manager.records(Vm) if not vm.spec.existing]
     try:
         domain = domains.named(manager.uri, name)
     except NotFound:
-        if not (with_disk and any(vm.name == name and domains.find(vm.uri, vm.uuid) is None for vm in made)):
+        storage = key_of("storage", key_of("vm", name))
+        if not (discard.remove_all_storage and storage in manager.ledger.resources()):
             raise
-        manager.delete([key_of("vm", name)])
-        return
-    is_ours = any(vm.uuid == domain.uuid for vm in made)
+        return manager.delete([storage])
     if domain.running:
         raise VnpuError(f"The VM '{domain.name}' is {domain.state}, and would keep using its slices. Stop it first.")
-    if with_disk and not is_ours:
+    made = [key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == domain.uuid and not vm.spec.existing]
+    if made:
+        return manager.delete(made, discard=discard)
+    kept = [key_of("storage", one.name) for one in manager.records(Storage) if one.vm and one.vm.uuid == domain.uuid]
+    if discard.remove_all_storage and not kept:
         raise BadInput(f"vnpu did not create the disks of '{domain.name}', and leaves them alone. Use virsh for that.")
-    if with_disk:
-        manager.delete(key_of("vm", vm.name) for vm in made if vm.uuid == domain.uuid)
-    elif not manager.dry_run:
-        if is_ours:
-            from vnpu.runtimes import editing
-
-            editing.undefine({"uri": manager.uri, "uuid": domain.uuid}, None)
-        else:
-            _undefine_keeping_files(manager.uri, domain)
-        manager.recover()
+    if manager.dry_run:
+        return Plan()
+    domains.undefine(manager.uri, domain.uuid, discard)
+    manager.recover()
+    return manager.delete(kept) if discard.remove_all_storage else Plan()
 
 
-def _undefine_keeping_files(uri: str, domain: Domain) -> None:
-    """Someone else's UEFI variables stay, and libvirt refuses if it has snapshots or a saved state."""
-    has_variables = "<nvram" in domains.xml_of(uri, domain.uuid, inactive=True)
-    with domains.explained("undefine the domain"):
-        domains.require(uri, domain.uuid).undefineFlags(
-            domains.bindings().VIR_DOMAIN_UNDEFINE_KEEP_NVRAM * has_variables
-        )
+def _check_can_start(manager: Manager, domain: Domain) -> None:
+    from vnpu.planner import audit
+
+    draft = Draft(manager.observe(ask_libvirt=True), DRIVERS)
+    for finding in audit.stale_slices(draft, draft.host.hypervisor.domain(domain.uuid) or domain):
+        raise VnpuError(f"The VM '{domain.name}' is not started. {finding.problem} {finding.fix}")
+    if (resource := resource_of(manager, domain)) and (trouble := belongings.base_trouble(resource)):
+        raise NotReady(f"The VM '{domain.name}' is not started. {trouble}")
+
+
+def resource_of(manager: Manager, domain: Domain) -> Resource | None:
+    """By its UUID, since a domain can be renamed."""
+    resources = manager.ledger.resources().values()
+    return next((one for one in resources if isinstance(one.record, Vm) and one.record.uuid == domain.uuid), None)
 
 
 def _container_steps(manager: Manager, domain: Domain) -> list[Step]:
@@ -120,20 +137,18 @@ def _container_steps(manager: Manager, domain: Domain) -> list[Step]:
 
 
 def _set_up_steps(manager: Manager, domain: Domain) -> list[Step]:
-    resource = manager.ledger.resources().get(key_of("vm", domain.name))
-    if resource is None or not isinstance(resource.record, Vm) or resource.record.uuid != domain.uuid:
-        return []
-    return [step for step in resource.steps if step.action == "vm.guest" and step.args["order"]]
+    resource = resource_of(manager, domain)
+    return [step for step in (resource.steps if resource else ()) if step.action == "vm.guest" and step.args["order"]]
 
 
 def shut_down_vm(manager: Manager, name: str) -> None:
-    domain = _changeable(manager, name, must_run=True)
+    domain = _running(manager, name)
     if not manager.dry_run:
         domains.shut_down(manager.uri, domain.uuid)
 
 
 def destroy_vm(manager: Manager, name: str) -> None:
-    domain = _changeable(manager, name, must_run=True)
+    domain = _running(manager, name)
     if not manager.dry_run:
         domains.stop({"uri": manager.uri, "uuid": domain.uuid})
 
@@ -144,7 +159,7 @@ def start_container(manager: Manager, name: str) -> None:
 
 
 def guest_of(manager: Manager, name: str, patience: float | None = None) -> Guest:
-    return Guest(manager.uri, _changeable(manager, name, must_run=True).uuid, patience)
+    return Guest(manager.uri, _running(manager, name).uuid, patience)
 
 
 def locate_container(manager: Manager, name: str, vm_name: str | None) -> Container | Guest:
@@ -215,10 +230,9 @@ def _socket_of(manager: Manager, name: str) -> str:
     return granted.attachment.path
 
 
-def _changeable(manager: Manager, name: str, must_run: bool) -> Domain:
+def _running(manager: Manager, name: str) -> Domain:
     domains.check_local(manager.uri)
     domain = domains.named(manager.uri, name)
-    if domain.running != must_run:
-        fix = f"Start it with `vnpu start {domain.name}`." if must_run else "There is nothing to start."
-        raise VnpuError(f"The VM '{domain.name}' is {domain.state}. {fix}")
+    if not domain.running:
+        raise VnpuError(f"The VM '{domain.name}' is {domain.state}. Start it with `vnpu start {domain.name}`.")
     return domain

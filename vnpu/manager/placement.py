@@ -1,22 +1,25 @@
 """Where VMs run: changing their pins and sizes, and auditing them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from vnpu import planner
 from vnpu.drivers import DRIVERS
-from vnpu.manager import reports
+from vnpu.manager import belongings, lapses, reports
 from vnpu.manager.core import Manager
 from vnpu.manager.preview import from_file
-from vnpu.model.domain import Fitting
+from vnpu.model.codec import from_plain
+from vnpu.model.domain import Domain, Fitting
 from vnpu.model.errors import VnpuError
 from vnpu.model.host import Host
 from vnpu.model.plan import Plan
 from vnpu.model.records import Vm, key_of
+from vnpu.model.spec import Spec
 from vnpu.planner import audit, vm_changes
 from vnpu.planner.audit import Finding
 from vnpu.planner.claims import Claims
 from vnpu.planner.draft import Draft
+from vnpu.render import drift
 from vnpu.runtimes import editing
 
 
@@ -59,7 +62,23 @@ def pins(manager: Manager, name: str) -> dict[int, tuple[int, ...]]:
 
 def check(manager: Manager, name: str) -> list[Finding]:
     draft = Draft(manager.observe(ask_libvirt=True), DRIVERS)
-    return audit.of_domain(draft, vm_changes.look_up(draft, name)[0])
+    domain, vm = vm_changes.look_up(draft, name)
+    return [*(_against_its_spec(draft, domain, vm) if vm else ()), *audit.of_domain(draft, domain)]
+
+
+def _against_its_spec(draft: Draft, domain: Domain, vm: Vm) -> Iterator[Finding]:
+    resource = draft.resource(key_of("vm", vm.name))
+    if vm.name not in (domain.name, domain.uuid):
+        yield Finding(
+            "renamed", f"It was renamed from '{vm.name}'.", "Give it its new name in its spec, and apply that."
+        )
+    args = next(step.args for step in resource.steps if "fitting" in step.args)
+    if found := drift.differences(domain, from_plain(Fitting, args["fitting"]), args["skeleton"]):
+        yield Finding("drift", f"It differs from its spec in its {', '.join(found)}.")
+    if trouble := belongings.base_trouble(resource):
+        yield Finding("image", trouble, "")
+    for lapse in lapses.of(draft.host, Spec(vms=(vm.spec,))).get(resource.key, ()):
+        yield Finding("lapsed", lapse.problem, "Apply its spec.")
 
 
 def check_file(manager: Manager, text: str) -> list[Finding]:
@@ -70,13 +89,7 @@ def check_file(manager: Manager, text: str) -> list[Finding]:
 
 
 def mend(manager: Manager, name: str, explain: bool) -> Plan:
-    plan = change(manager, name, lambda draft: vm_changes.place_anew(draft, name), explain)
-    if not plan.changes and not manager.dry_run:
-        # The ledger was right, so the domain was changed behind its back.
-        (vm,) = (vm for vm in manager.records(Vm) if name in (vm.name, vm.uuid))
-        resource = manager.ledger.resources()[key_of("vm", vm.name)]
-        manager.journal.do(resource.key, next(step for step in resource.steps if "fitting" in step.args))
-    return plan
+    return change(manager, name, lambda draft: vm_changes.place_anew(draft, name), explain)
 
 
 def free_cpu(manager: Manager, allowed: Collection[int], wanted: int | None) -> int:

@@ -26,6 +26,7 @@ def domain_xml(manager: Manager, spec: Spec, base: str | None, explain: bool) ->
         domain = from_file(base, vm.name)
         domains = [domain, *(one for one in domains if one.name != domain.facts[0].name)]
         resources.pop(key_of("vm", vm.name), None)
+        resources.pop(key_of("storage", key_of("vm", vm.name)), None)
         blank = VmSpec(vm.name)
         unused = {key: getattr(blank, key) for key in NEW_ONLY if getattr(vm, key) != getattr(blank, key)}
         vm = replace(vm, existing=True, **unused)

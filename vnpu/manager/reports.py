@@ -67,7 +67,8 @@ def _emulation(card: Card) -> Row:
     return {
         "sandbox": card.sandbox,
         "engine": {"name": engine.name, "provider": engine.provider.name, "device": engine.device}
-        | {"path": engine.path, "options": engine.options, "preemption_levels": list(engine.levels)},
+        | {"path": engine.path, "options": engine.options, "preemption_levels": list(engine.levels)}
+        | {"memory_cap": engine.caps_memory},
         "preemption_level": engine.level,
     }
 
@@ -198,8 +199,9 @@ def vm_info(manager: Manager, name: str) -> Row:
 
 
 def guest_info(manager: Manager, name: str, patience: float = PATIENCE) -> Row:
-    guest = lifecycle.guest_of(manager, name, patience)
-    return guest_reports.info(guest, [row for row in slices(manager) if row["owner"] == key_of("vm", guest.name)])
+    guest, uuid = lifecycle.guest_of(manager, name, patience), domains.named(manager.uri, name).uuid
+    owners = [key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == uuid]
+    return guest_reports.info(guest, [row for row in slices(manager) if row["owner"] in owners])
 
 
 def containers(
@@ -222,5 +224,6 @@ def _container(container: Container, found: Row) -> Row:
         "slice": container.spec.slice.name if container.spec.slice else None,
         "state": str(found.get("State", "missing")).lower(),
         "exit_code": found.get("ExitCode") if found.get("Exited") else None,
+        "finished": podman.has_finished(found),
         "podman_name": container.podman_name,
     }

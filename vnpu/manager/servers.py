@@ -10,6 +10,7 @@ from vnpu.drivers import DRIVERS
 from vnpu.manager import catalog, lifecycle
 from vnpu.manager.core import Manager
 from vnpu.manager.reports import Row
+from vnpu.model.belongings import STORAGE
 from vnpu.model.catalog import DiskImage, Flavor, Keypair
 from vnpu.model.errors import BadInput, NotFound
 from vnpu.model.host import Host
@@ -17,6 +18,7 @@ from vnpu.model.plan import Plan, Resource, State
 from vnpu.model.records import Vm, key_of
 from vnpu.model.spec import CloudInit, Network, ServerOrigin, Spec, VmSpec
 from vnpu.model.units import format_size, parse_name
+from vnpu.planner.ownership import vm_of
 from vnpu.runtimes import domains
 
 log = logging.getLogger(__name__)
@@ -64,7 +66,7 @@ def create(manager: Manager, order: Order) -> Plan:
 
 def resize(manager: Manager, name: str, flavor: Flavor, wait: bool) -> Plan:
     """A running server is shut down only once the change is known to fit, and is started again whatever happens."""
-    vm = find(manager, name)
+    vm, _ = _find(manager, name)
     decide = functools.partial(_plan_resize, name=name, flavor=flavor)
     _check_disk(flavor, manager.record(DiskImage, _origin(vm).image))
     host = manager.observe(ask_libvirt=True)
@@ -83,14 +85,21 @@ def resize(manager: Manager, name: str, flavor: Flavor, wait: bool) -> Plan:
 
 
 def delete(manager: Manager, names: Collection[str]) -> Plan:
-    return manager.delete([key_of("vm", find(manager, name).name) for name in names])
+    """As in OpenStack, a server's root disk is a part of it."""
+    return manager.delete([_find(manager, name)[1].key for name in names], discard=STORAGE)
 
 
-def find(manager: Manager, name: str) -> Vm:
-    for vm in manager.records(Vm):
-        if vm.name == name and vm.spec.server:
-            return vm
-    raise missing(name)
+def _servers(manager: Manager) -> dict[str, tuple[Vm, Resource]]:
+    """With those of which only the disk is left."""
+    found = ((vm_of(resource), resource) for resource in manager.ledger.resources().values())
+    by_age = reversed([(vm, resource) for vm, resource in found if vm and vm.spec.server])
+    return dict(sorted({vm.name: (vm, resource) for vm, resource in by_age}.items()))
+
+
+def _find(manager: Manager, name: str) -> tuple[Vm, Resource]:
+    if name not in (servers := _servers(manager)):
+        raise missing(name)
+    return servers[name]
 
 
 def missing(name: str) -> NotFound:
@@ -98,10 +107,9 @@ def missing(name: str) -> NotFound:
 
 
 def rows(manager: Manager) -> list[Row]:
-    resources = manager.ledger.resources()
-    vms = sorted((vm for vm in manager.records(Vm) if vm.spec.server), key=lambda vm: vm.name)
-    states = {one.uuid: one.state for uri in {vm.uri for vm in vms} for one in domains.list_all(uri)}
-    return [_row(vm, resources[key], states.get(vm.uuid)) for vm in vms if (key := key_of("vm", vm.name)) in resources]
+    servers = _servers(manager).values()
+    states = {one.uuid: one.state for uri in {vm.uri for vm, _ in servers} for one in domains.list_all(uri)}
+    return [_row(vm, resource, states.get(vm.uuid)) for vm, resource in servers]
 
 
 def _row(vm: Vm, resource: Resource, state: str | None) -> Row:

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from vnpu.host import machine
+from vnpu.host import machine, sysfs
+from vnpu.manager import home
 from vnpu.manager.core import Manager
 from vnpu.model.layout import Layout
 from vnpu.model.settings import Settings
@@ -18,11 +19,19 @@ class Target(NamedTuple):
     @classmethod
     def of(cls, uri: str | None, state_dir: Path | None, sysfs_root: Path | None, settings: Path | None) -> "Target":
         named = uri or os.environ.get("LIBVIRT_DEFAULT_URI") or None
-        return cls(machine.find_layout(state_dir, sysfs_root), named, settings or machine.default_settings_file())
+        return cls(home.find(state_dir, sysfs_root), named, settings or machine.default_settings_file())
 
     @property
     def uri(self) -> str:
         return self.named_uri or machine.default_uri()
+
+    @property
+    def options(self) -> list[str]:
+        """Those that make another vnpu command see the same host, given the same state folder."""
+        given = ["--connect", self.named_uri] if self.named_uri else []
+        given += ["--sysfs-root", str(self.layout.sysfs)] * (self.layout.sysfs != sysfs.LIVE)
+        is_own = self.settings_file not in (machine.default_settings_file(), Path(os.devnull))
+        return given + ["--settings", str(self.settings_file.absolute())] * is_own
 
     def manager(self, dry_run: bool = False, recover: bool = True) -> Manager:
         manager = Manager(self.layout, self.named_uri, dry_run, self.settings)

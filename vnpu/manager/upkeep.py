@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from vnpu.drivers import DRIVERS, guest
 from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
-from vnpu.manager import one_ledger
+from vnpu.manager import home, one_ledger
 from vnpu.model.errors import VnpuError
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Action, Resource, State, with_needs
@@ -23,6 +23,8 @@ class Upkeep:
 
     def revive(self, strict: bool = False) -> None:
         """Start vnpu's own daemons again. Unless `strict`, a failure only warns, so that the card can be deleted."""
+        home.check_is_no_copy(self._layout)
+        home.retire_outdated(self._layout)
         for resource in self.without_daemons():
             try:
                 self.bring_back(resource)

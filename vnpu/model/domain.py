@@ -41,6 +41,7 @@ class Facts:
     is_marked: bool
     skeleton: str | None  # A digest of its fixed part, if vnpu created it.
     emulator_path: str | None
+    sockets: tuple[str, ...] = ()  # Of its ivshmem and vfio-user devices.
 
     @property
     def is_placed(self) -> bool:

@@ -13,13 +13,14 @@ class Provider(NamedTuple):
     runs_on_device: bool = True
     memory_option: str | None = None  # The provider's own limit on the device's memory.
     tensor_home: str | None = None  # ONNX Runtime's name for that memory, if tensors can stay there.
+    caps_device_memory: bool = False  # For a whole slice, and not only for each of its models.
 
 
 PROVIDERS = {
     "cpu": Provider("CPUExecutionProvider", "onnxruntime", (1, 2, 3), runs_on_device=False),
     # It fuses a graph into one operator, so there is nowhere to stop for level 2.
     "openvino": Provider("OpenVINOExecutionProvider", "onnxruntime-openvino", (1, 3)),
-    "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu", memory_option="gpu_mem_limit", tensor_home="cuda"),
+    "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu", (), True, "gpu_mem_limit", "cuda", True),
     "cann": Provider("CANNExecutionProvider", "onnxruntime-cann", memory_option="npu_mem_limit", tensor_home="cann"),
     "migraphx": Provider("MIGraphXExecutionProvider", "onnxruntime-migraphx", memory_option="migraphx_mem_limit"),
 }
@@ -32,6 +33,7 @@ class Engine:
     path: str | None = None  # A folder with another build of ONNX Runtime.
     options: dict[str, str] = field(default_factory=dict)
     preemption_level: int | None = None  # None is the highest that it can do.
+    memory_cap: bool = True  # False accepts an engine that cannot hold a slice to its memory.
 
     @property
     def provider(self) -> Provider:
@@ -45,6 +47,10 @@ class Engine:
     def level(self) -> int:
         return self.preemption_level or self.levels[-1]
 
+    @property
+    def caps_memory(self) -> bool:
+        return self.device is None or self.provider.caps_device_memory
+
     def check(self) -> None:
         if self.device and not self.provider.runs_on_device:
             raise BadInput(f"The {self.name} engine has no use for a device. Choose another engine, or leave it out.")
@@ -54,6 +60,11 @@ class Engine:
             raise BadInput(
                 f"The {self.name} engine cannot preempt at level {self.level}{' on a device' * bool(self.device)}. "
                 f"Choose {' or '.join(map(str, self.levels))}."
+            )
+        if self.memory_cap and not self.caps_memory:
+            raise BadInput(
+                f"The {self.name} engine cannot hold a slice to its memory on a device, so one tenant could take "
+                "another's. If you trust them all, give the engine `memory_cap: false`, or --no-memory-cap."
             )
         if self.provider.memory_option in self.options:
             raise BadInput(f"vnpu sets {self.provider.memory_option} to each slice's memory. Leave that option out.")

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from vnpu.model.belongings import Belongings
 from vnpu.model.domain import Domain
 from vnpu.model.layout import Layout
-from vnpu.model.plan import Resource
+from vnpu.model.plan import Lapse, Resource
 from vnpu.model.records import Card
 from vnpu.model.settings import Settings
 from vnpu.model.topology import Topology
@@ -40,3 +41,7 @@ class Host:
     resources: dict[str, Resource]
     hypervisor: Hypervisor
     settings: Settings = field(default_factory=Settings)
+    vm_folders: frozenset[str] = frozenset()  # The names of those that exist.
+    # These are looked at only for the resources that a command concerns, and are by key.
+    belongings: dict[str, Belongings] = field(default_factory=dict)
+    lapses: dict[str, list[Lapse]] = field(default_factory=dict)

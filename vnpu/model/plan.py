@@ -1,11 +1,11 @@
 """Plans as plain data: resources, and the steps that make each one real."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from vnpu.model.records import Card, Record, Setup, Slice, key_of
+from vnpu.model.records import Card, Record, Setup, Slice, Storage, key_of
 
 Args = dict[str, Any]
 
@@ -26,7 +26,8 @@ class Action:
 
     `observe` gives the state that `do` will replace. It is stored first, and handed to `undo`.
     `holds` says whether a step on real hardware is still done, as it may not be after a reboot.
-    One that `waits` for a guest is its resource's last, and has no undo. A plan does those last, side by side.
+    One that `waits` for a guest is its resource's last. A plan does those last, side by side.
+    `leave` takes the place of `undo` in a delete, where that differs from a rollback: users have written since.
     """
 
     summary: str
@@ -35,6 +36,7 @@ class Action:
     observe: Callable[[Args], Any] = _nothing
     holds: Callable[[Args], bool] = lambda _: True
     waits: bool = False
+    leave: Callable[[Args, Any], None] | None = None
 
 
 class State(StrEnum):
@@ -74,6 +76,13 @@ class Resource:
         return f"run `vnpu card-enable {card}`" if card else "delete it again"
 
 
+class Lapse(NamedTuple):
+    """The host is not as the ledger says. Doing these actions again, with `repair` among their arguments, mends it."""
+
+    problem: str
+    actions: tuple[str, ...]
+
+
 class Preview(NamedTuple):
     """A domain's XML, without its secrets, before and after a plan."""
 
@@ -92,11 +101,17 @@ class Plan:
     explanation: tuple[str, ...] = ()  # Lines that say why each placement won.
     previews: tuple[Preview, ...] = ()
     replaced: tuple[Resource, ...] = ()  # What it updates, as that was.
+    forget: tuple[Resource, ...] = ()  # These leave the ledger with no undo, since another resource takes them over.
+    lapses: dict[str, list[Lapse]] = field(default_factory=dict)  # Of some that it updates, by key.
+    keeps: tuple[str, ...] = ()  # The files and volumes of what it deletes, which stay.
+    loses: tuple[str, ...] = ()  # Those that go.
 
     @property
     def changes(self) -> list[tuple[str, Resource]]:
+        """Storage that is kept is no news: it was there before, as a part of its owner."""
         groups = {"create": self.create, "update": self.update, "delete": self.delete}
-        return [(verb, resource) for verb, group in groups.items() for resource in group]
+        listed = ((verb, resource) for verb, group in groups.items() for resource in group)
+        return [(verb, one) for verb, one in listed if verb == "delete" or not isinstance(one.record, Storage)]
 
 
 class Busy(Exception):

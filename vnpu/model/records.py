@@ -98,6 +98,7 @@ class Slice:
     owner: str | None = None  # The key of a VM or container.
     lent: bool = False  # It was attached to its owner, and will outlive it.
     identity: str | None = None  # Of its card, when it was cut.
+    domain: str | None = None  # The UUID of the VM that has a vNPU.
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class Vm:
     uri: str
     uuid: str
     placement: Placement | None = None  # None where an existing domain keeps the pins that it has.
+    volumes: dict[str, str] = field(default_factory=dict)  # By source, the names of those that it has inherited.
 
 
 @dataclass(frozen=True)
@@ -118,12 +120,23 @@ class Container:
     podman_name: str
 
 
-Record = Flavor | DiskImage | Keypair | Card | Setup | Slice | Vm | Container
+@dataclass(frozen=True)
+class Storage:
+    """What a VM or container had written when it was removed. The next of its name and spec takes it up again."""
+
+    kind: ClassVar[str] = "storage"
+    name: str  # The key that its owner had.
+    vm: Vm | None = None
+    is_doomed: bool = False  # It goes as soon as its owner has.
+
+
+Record = Flavor | DiskImage | Keypair | Storage | Card | Setup | Slice | Vm | Container
 # In the order of creation: each kind may need those before it.
 RECORD_TYPES: dict[str, type[Record]] = {
     "flavor": Flavor,
     "image": DiskImage,
     "keypair": Keypair,
+    "storage": Storage,
     "card": Card,
     "setup": Setup,
     "slice": Slice,

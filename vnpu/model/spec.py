@@ -184,8 +184,13 @@ class VmSpec:
 
 @dataclass(frozen=True)
 class Spec:
-    origin: str | None = None  # Marks what this spec made, which is all that pruning may remove.
+    origin: str | None = None  # Marks what this spec made, which is all that it may remove.
     cards: tuple[CardSpec, ...] = ()
     slices: tuple[SliceSpec, ...] = ()
     vms: tuple[VmSpec, ...] = ()
     containers: tuple[ContainerSpec, ...] = ()
+    former_origins: tuple[str, ...] = ()  # Before it had a name, or its file was moved.
+
+    @property
+    def origins(self) -> tuple[str | None, ...]:
+        return self.origin, *self.former_origins

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 LOCAL_DISTANCE, REMOTE_DISTANCE = 10, 20  # ACPI's figures, for firmware that gives none.
 
-_DISPLAY, _3D_CONTROLLER, _BRIDGE, _CO_PROCESSOR, _ACCELERATOR = 0x03, 0x0302, 0x06, 0x0B40, 0x12
+_DISPLAY, _3D_CONTROLLER, _BRIDGE, _CO_PROCESSOR, _ACCELERATOR, _AUDIO = 0x03, 0x0302, 0x06, 0x0B40, 0x12, 0x0403
 # Matrox, ASPEED, Cirrus, QEMU (three ids), VMware and Microsoft make displays only for BMCs and hypervisors.
 _CONSOLE_VENDORS = (0x102B, 0x1A03, 0x1013, 0x1234, 0x1B36, 0x1AF4, 0x15AD, 0x1414)
 HUAWEI = 0x19E5
@@ -54,6 +54,7 @@ class PciFunction:
     vf_bars64: tuple[int, ...] = ()
     has_mdev: bool = False
     host_use: str | None = None  # Why the host cannot do without it.
+    unreset: str | None = None  # Why it still holds a former tenant's state.
 
     @property
     def identity(self) -> str:
@@ -70,6 +71,10 @@ class PciFunction:
     @property
     def is_bridge(self) -> bool:
         return self._is(_BRIDGE)
+
+    @property
+    def is_audio(self) -> bool:
+        return self._is(_AUDIO)
 
     @property
     def is_console(self) -> bool:
@@ -145,16 +150,21 @@ class Topology:
         return [f for f in self.functions.values() if f.iommu_group == function.iommu_group and not f.is_bridge]
 
     def companions_of(self, function: PciFunction) -> list[PciFunction]:
-        """The functions of its own card that go wherever it goes, such as a GPU's audio, itself among them."""
+        """The functions of its own card that go wherever it goes, itself among them.
+
+        A slot is not a card: an APU's holds the host's USB controllers too, under another vendor's id.
+        """
         group = self.group_of(function)
         if function.parent is not None:
             return [function]
+
+        def goes_along(other: PciFunction) -> bool:
+            if other in group:
+                return other.vendor == function.vendor or other.is_audio
+            return other.vendor == function.vendor and other.is_audio and function.is_accelerator
+
         return [
-            other
-            for other in self.functions.values()
-            if other.slot == function.slot
-            and other.parent is None
-            and (other in group or (function.is_accelerator and not other.is_accelerator and not other.is_bridge))
+            one for one in self.functions.values() if one.slot == function.slot and not one.parent and goes_along(one)
         ]
 
 

@@ -5,6 +5,7 @@ import re
 from vnpu.model.errors import BadInput
 
 IVSHMEM, VFIO_USER = "ivshmem", "vfio-user"
+OWNER_FILE = "domain"  # Beside a port's socket: the UUID of the one domain that it serves.
 SOCKETS = {IVSHMEM: "ivshmem.sock", VFIO_USER: "vfio.sock"}
 TRANSPORTS = tuple(SOCKETS)
 AUTO = "auto"

@@ -14,7 +14,7 @@ _UNIT = re.compile(r"(?:([kmgtpe])(ib|b)?|b|bytes?)?")
 _SIZE = re.compile(rf"([0-9]{{1,18}})(?:\.([0-9]{{1,9}}))? *({_UNIT.pattern})")
 _ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([01]?[0-9a-f])\.([0-7])")
 _SHARE = re.compile(r"([0-9]{1,3})(?:\.([0-9])0*)? *%?")
-_CPU_RANGE = re.compile(r"(\^)?([0-9]{1,9})(?:-([0-9]{1,9}))?")
+_CPU_RANGE = re.compile(r"(?:(\^)\s*)?([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
 
 
 def ceil_div(amount: int, unit: int) -> int:
@@ -106,16 +106,16 @@ def parse_mac(value: object) -> str:
 
 def parse_cpus(value: object) -> tuple[int, ...]:
     """A list such as `0-3,^2,8`, as libvirt and the kernel write it."""
-    cpus: set[int] = set()
+    mask = 0  # Not a set: a long list of wide ranges would take minutes.
     for part in str(value).split(","):
-        match = _CPU_RANGE.fullmatch(re.sub(r"\s*([-^])\s*", r"\1", part.strip()))
+        match = _CPU_RANGE.fullmatch(part.strip())
         if not match or not int(match[2]) <= int(match[3] or match[2]) <= MAX_CPU:
             raise BadInput(f"{value!r} is not a CPU list. Write it like 1, 2-3 or 0-7,^4.")
-        named = set(range(int(match[2]), int(match[3] or match[2]) + 1))
-        cpus = cpus - named if match[1] else cpus | named
-    if not cpus:
+        named = (2 << int(match[3] or match[2])) - (1 << int(match[2]))
+        mask = mask & ~named if match[1] else mask | named
+    if not mask:
         raise BadInput(f"The CPU list {value!r} leaves no CPU. Name at least one.")
-    return tuple(sorted(cpus))
+    return tuple(cpu for cpu, bit in enumerate(reversed(f"{mask:b}")) if bit == "1")
 
 
 def format_cpus(cpus: Iterable[int]) -> str:

@@ -11,6 +11,11 @@ SEED = "seed.iso"
 KERNEL = "kernel"
 INITRD = "initrd"
 CONSOLE_LOG = "console.log"
+BASE = "base-"  # With a digest: the image beneath the disk.
+PACKED = "payload.json"  # A fingerprint of each thing on the payload disk.
+DEFINITION = "domain.xml"  # As it was when the VM was removed.
+FORMER_DEFINITION = "former.json"  # As it was before the last change of its skeleton, for a rollback.
+SCRATCH = "scratch-"
 
 PAYLOAD_SERIAL = "vnpu-payload"
 PAYLOAD_MOUNT = "/run/vnpu/payload"
@@ -31,7 +36,7 @@ sh {PAYLOAD_MOUNT}/package/install.sh
 
 
 def macs(vm: VmSpec, uuid: str) -> list[str]:
-    """Of its interfaces. libvirt would draw new ones whenever the domain is written anew."""
+    """Of its interfaces. They follow from the UUID, so that the guest knows each again."""
     drawn = (hashlib.sha256(f"{uuid}/{number}".encode()).digest()[:3] for number in range(len(vm.networks)))
     return [network.mac or "52:54:00:" + end.hex(":") for network, end in zip(vm.networks, drawn, strict=True)]
 
@@ -49,7 +54,37 @@ def cargo(vm: VmSpec) -> list[Image]:
     return sorted(items, key=lambda item: (item.source, item.kind))
 
 
-def guest_spec(vm: VmSpec) -> tuple[Spec, list[Volume]]:
+def followed_cargo(vm: VmSpec) -> list[Image]:
+    """What the guest should have as the host has it. A writable volume only begins as its source."""
+    containers = [replace(one, volumes=tuple(v for v in one.volumes if v.read_only)) for one in vm.containers]
+    return cargo(replace(vm, containers=tuple(containers)))
+
+
+def inherited_volumes(new: VmSpec, old: VmSpec, names: dict[str, str]) -> dict[str, str]:
+    """By source, the name in the guest of each writable volume that has another source's, as after a move.
+
+    A source keeps the volume that it had. A new one takes over the volume at its place in its container.
+    """
+
+    def sources(vm: VmSpec) -> dict[tuple[str, str], str]:
+        mounts = ((one.name, volume) for one in vm.containers for volume in one.volumes)
+        return {(name, one.target): one.source for name, one in mounts if one.is_path and not one.read_only}
+
+    before, now = sources(old), sources(new)
+    had = {source: names.get(source, cargo_name(source)) for source in before.values()}
+    found = {source: had[source] for source in now.values() if source in had}
+    for place, source in now.items():
+        if source not in found and place in before and had[before[place]] not in found.values():
+            found[source] = had[before[place]]
+    for source in now.values():
+        name = cargo_name(source)
+        while source not in found and name in found.values():
+            name = cargo_name(name)
+        found.setdefault(source, name)
+    return {source: name for source, name in found.items() if name != cargo_name(source)}
+
+
+def guest_spec(vm: VmSpec, inherited: dict[str, str]) -> tuple[Spec, list[Volume]]:
     """The spec that the guest applies, and what it first copies off the read-only disk."""
     copies = [replace(file, source=_carried(file.source)) for file in vm.files]
 
@@ -58,7 +93,8 @@ def guest_spec(vm: VmSpec) -> tuple[Spec, list[Volume]]:
             return volume
         if volume.read_only:
             return replace(volume, source=_carried(volume.source))
-        copies.append(Volume(_carried(volume.source), f"{GUEST_VOLUMES}/{cargo_name(volume.source)}"))
+        name = inherited.get(volume.source, cargo_name(volume.source))
+        copies.append(Volume(_carried(volume.source), f"{GUEST_VOLUMES}/{name}"))
         return replace(volume, source=copies[-1].target)
 
     def translated(container: ContainerSpec) -> ContainerSpec:

@@ -5,13 +5,14 @@ The modules about VMs are imported on first use, since they need lxml and a gues
 
 from collections.abc import Callable, Iterable, Mapping
 
+from vnpu.model.belongings import NOTHING, Discard
 from vnpu.model.driver import Driver
 from vnpu.model.errors import BadInput
 from vnpu.model.host import Host
 from vnpu.model.plan import Plan, Resource
-from vnpu.model.records import Card, Setup, Slice, Vm, describe, key_of
+from vnpu.model.records import Slice, Vm, describe, key_of
 from vnpu.model.spec import SliceSpec, Spec, VmSpec
-from vnpu.planner import setups
+from vnpu.planner import ownership, removal, setups
 from vnpu.planner.capacity import check_capacity
 from vnpu.planner.card_choice import choose_types
 from vnpu.planner.cards import put_card
@@ -22,37 +23,26 @@ from vnpu.planner.sharing import check_policies
 from vnpu.planner.slices import put_slice, resize
 
 
-def keys_named(spec: Spec) -> list[str]:
-    """Without the slices of its VMs and containers, which come and go with their owners."""
-    return [
-        *(key_of("card", card.name) for card in spec.cards),
-        *(key_of("slice", wanted.name) for wanted in spec.slices),
-        *(key_of("vm", vm.name) for vm in spec.vms),
-        *(key_of("container", container.name) for container in spec.containers),
-    ]
-
-
-def slices_named(spec: Spec) -> list[tuple[SliceSpec, str | None]]:
-    """Each with the key of its owner."""
-    return [
-        *((wanted, None) for wanted in spec.slices),
-        *((wanted, key_of("vm", vm.name)) for vm in spec.vms for wanted in vm.slices),
-        *((one.slice, key_of("container", one.name)) for one in spec.containers if one.slice),
-    ]
-
-
 def plan_apply(
-    host: Host, drivers: Mapping[str, Driver], spec: Spec, prune: bool = False, explain: bool = False
+    host: Host,
+    drivers: Mapping[str, Driver],
+    spec: Spec,
+    prune: bool = False,
+    explain: bool = False,
+    discard: Discard = NOTHING,
+    adopt: bool = False,
 ) -> Plan:
     """What makes the host match the spec. With `prune`, what it made and no longer names goes."""
     draft = Draft(host, drivers, spec.origin, explain)
     spec = with_plain_slices(spec, host.settings)
-    if prune and spec.origin is not None:
-        named = {*keys_named(spec), *(key_of("slice", wanted.name) for wanted, _ in slices_named(spec))}
-        _remove(draft, [key for key, old in host.resources.items() if old.origin == spec.origin and key not in named])
+    ownership.claim(draft, spec, adopt)
+    for key in ownership.keys_named(spec):
+        draft.lapses[key] += host.lapses.get(key, ())
+    if prune:
+        removal.remove(draft, ownership.dropped(spec, draft.resources()), discard)
     for card in spec.cards:
         put_card(draft, card)
-    choose_types(draft, slices_named(spec))
+    choose_types(draft, ownership.slices_named(spec))
     for wanted in spec.slices:
         put_slice(draft, wanted)
     # The hardest to place come first: those that name their cards, then those with CPUs of their own.
@@ -65,10 +55,12 @@ def plan_apply(
     return finish(draft)
 
 
-def plan_delete(host: Host, drivers: Mapping[str, Driver], keys: Iterable[str], missing_ok: bool = False) -> Plan:
+def plan_delete(
+    host: Host, drivers: Mapping[str, Driver], keys: Iterable[str], missing_ok: bool = False, discard: Discard = NOTHING
+) -> Plan:
     """Remove all of these resources, with the slices that they own, or none."""
     draft = Draft(host, drivers)
-    _remove(draft, [key for key in keys if key in host.resources or not missing_ok])
+    removal.remove(draft, [key for key in keys if key in host.resources or not missing_ok], discard)
     return draft.plan()
 
 
@@ -92,7 +84,7 @@ def plan_remake(host: Host, drivers: Mapping[str, Driver], vm: VmSpec) -> Plan:
 
     draft, (vm,) = Draft(host, drivers), with_plain_slices(Spec(vms=(vm,)), host.settings).vms
     own = {one.name for one in draft.slices_of(key_of("vm", vm.name)) if not one.lent}
-    _remove(draft, [key_of("slice", name) for name in own - {wanted.name for wanted in vm.slices}])
+    removal.remove(draft, [key_of("slice", name) for name in own - {wanted.name for wanted in vm.slices}])
     put_vm(draft, vm, prune=True)
     return finish(draft)
 
@@ -122,14 +114,3 @@ def finish(draft: Draft) -> Plan:
 
         fit_vms(draft)
     return draft.plan()
-
-
-def _remove(draft: Draft, keys: list[str]) -> None:
-    owned = [granted for key in keys for granted in draft.slices_of(key) if not granted.lent]
-    switches = [card.off_switch for card in draft.records(Card) if key_of("card", card.name) in keys]
-    also = [
-        *(key_of("slice", one.name) for one in owned),
-        *(key_of("setup", n) for n in switches if draft.find(Setup, n)),
-    ]
-    for key in sorted({*keys, *also}):
-        draft.remove(key)

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import NamedTuple
 
 from vnpu.model.domain import Domain, Facts
-from vnpu.model.records import Vm, key_of
+from vnpu.model.records import Slice, Vm, key_of
 from vnpu.model.units import ceil_div, format_cpus, format_size
 from vnpu.planner import claims
 from vnpu.planner.claims import Claims
@@ -33,7 +34,27 @@ def of_domain(draft: Draft, domain: Domain) -> list[Finding]:
     audits = [_Audit(draft, name, domain.uuid, one) for one in domain.facts]
     findings = [*audits[0].cpus(), *audits[0].memory(), *audits[0].devices(), *audits[0].neighbours()]
     live = [one for audit in audits[1:] for one in audit.cpus() if one not in findings]
+    findings += stale_slices(draft, domain)
     return [*findings, *(one._replace(problem=f"As it runs now: {one.problem}") for one in live)]
+
+
+def stale_slices(draft: Draft, domain: Domain) -> list[Finding]:
+    """A copy of a domain, or one that was defined again from an old file, names slices that are not its own."""
+    owner = next((key_of("vm", vm.name) for vm in draft.records(Vm) if vm.uuid == domain.uuid), None)
+    now, slices = domain.facts[0], {one.name: one for one in draft.records(Slice)}
+    ports = [PurePath(path).parent for path in now.sockets]
+    names = {port.name for port in ports if port == draft.host.layout.port_folder(port.name)}
+    held = {*now.hostdevs, *now.mdevs}
+    names |= {name for name, one in slices.items() if held & {one.attachment.path, *one.attachment.functions}}
+    return [
+        Finding(
+            "stale-slice",
+            f"It has the device of the slice '{name}', which is not its own.",
+            "Apply its spec, or remove that device and any <vnpu:vm> in its metadata with `virsh edit`.",
+        )
+        for name in sorted(names)
+        if owner is None or name not in slices or slices[name].owner != owner
+    ]
 
 
 def of_edit(draft: Draft, vm: Vm, now: Facts) -> list[Finding]:

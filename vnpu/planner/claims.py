@@ -128,8 +128,8 @@ def cards_in(draft: Draft, facts: Facts) -> list[Card]:
 
 
 def unavailable_functions(draft: Draft) -> set[str]:
-    used_by_host = (function.address for function in draft.host.topology.functions.values() if function.host_use)
-    return {*domain_holders(draft), *slice_holders(draft), *used_by_host}
+    withheld = (one.address for one in draft.host.topology.functions.values() if one.host_use or one.unreset)
+    return {*domain_holders(draft), *slice_holders(draft), *withheld}
 
 
 def free_on(draft: Draft, card: Card) -> Free:
@@ -155,6 +155,8 @@ def obstacle(
         if address in holders:
             return f"{holders[address]} has {address}"
     for function in (topology.functions[address] for address in attachment.functions if address in topology.functions):
+        if function.unreset:
+            return function.unreset
         for other in topology.group_of(function) if attachment.kind == "pci" else ():
             if other.host_use:
                 return f"it needs {other.address}, and {other.host_use}"

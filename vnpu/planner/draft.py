@@ -8,8 +8,8 @@ from typing import TypeVar, cast
 from vnpu.model.driver import Driver
 from vnpu.model.errors import BadInput, NotFound, VnpuError
 from vnpu.model.host import Host
-from vnpu.model.plan import Busy, Plan, Preview, Resource, State
-from vnpu.model.records import Card, Grant, Record, Slice, describe, key_of
+from vnpu.model.plan import Busy, Lapse, Plan, Preview, Resource, State
+from vnpu.model.records import Card, Grant, Record, Setup, Slice, Storage, describe, key_of
 from vnpu.model.units import WHOLE, parse_address
 from vnpu.planner.free import Free
 
@@ -26,6 +26,13 @@ class Draft:
         self.previews: list[Preview] = []
         self.held_functions: dict[str, Slice] = {}
         self.chosen_grants: dict[str, Grant] = {}  # By slice, where one was chosen together with others.
+        self.taken_over: set[str] = set()  # The keys of resources that get this plan's origin.
+        self.lapses: dict[str, list[Lapse]] = defaultdict(list)
+        self.keeps: list[str] = []
+        self.loses: list[str] = []
+        self._forgotten: list[Resource] = []
+        self._predecessors: dict[str, Resource] = {}
+        self._moved: dict[str, Resource] = {}
         self._resources: dict[str, Resource] = {}
         self._wanted: dict[str, Resource] = {}
         self._removed: list[Resource] = []
@@ -43,6 +50,9 @@ class Draft:
 
     def resource(self, key: str) -> Resource:
         return self._resources[key]
+
+    def resources(self) -> list[Resource]:
+        return list(self._resources.values())
 
     def is_wanted(self, key: str) -> bool:
         return key in self._wanted
@@ -93,23 +103,53 @@ class Draft:
 
     def revise(self, resource: Resource) -> None:
         old = self.host.resources.get(resource.key)
-        # Whatever first made a resource remains the only spec that may prune it.
-        resource = replace(
-            resource, origin=old.origin if old else None if resource.record.kind == "setup" else self.origin
-        )
+        if any(resource.key == removed.key for removed in self._removed):
+            raise BadInput(
+                f"The {describe(resource.key)} would go with its owner, and is named again. To rename a VM with its "
+                "disk and slices, run `virsh domrename` first. Otherwise prune in one step, and apply in the next."
+            )
+        # Whatever first made a resource remains the only spec that may remove it.
+        if old is not None and resource.key not in self.taken_over:
+            resource = replace(resource, origin=old.origin)
+        elif not isinstance(resource.record, Setup | Storage):
+            resource = replace(resource, origin=self.origin)
         if resource.key in self._resources:
             self._count(self._resources[resource.key].record, -1)
         self._wanted[resource.key] = resource
         self._enter(resource)
 
     def remove(self, key: str) -> None:
+        self._removed.append(self._take_out(key))
+
+    def forget(self, key: str) -> Resource:
+        """For what another resource takes over as it is."""
+        self._forgotten.append(self._take_out(key))
+        return self._forgotten[-1]
+
+    def predecessor(self, key: str) -> Resource | None:
+        """The VM that this one was before a rename, or the storage that it left."""
+        return self._predecessors.get(key)
+
+    def earlier(self, key: str) -> Resource | None:
+        return self.host.resources.get(key) or self.predecessor(key)
+
+    def succeed(self, former: str, key: str) -> None:
+        self._predecessors[key] = self.forget(former)
+        for granted in self.slices_of(former):
+            self.find(Slice, granted.name)
+            moved = replace(self._resources[key_of("slice", granted.name)], record=replace(granted, owner=key))
+            self._count(granted, -1)
+            self._enter(moved)
+            self._moved[moved.key] = moved
+
+    def _take_out(self, key: str) -> Resource:
         if key not in self._resources:
             raise _missing(key)
         _check_settled(self._resources[key])
         removed = self._resources.pop(key)
-        self._removed.append(removed)
         self._count(removed.record, -1)
         del self._records[removed.record.kind][removed.record.name]
+        return removed
 
     def plan(self) -> Plan:
         users = defaultdict(list)
@@ -121,17 +161,22 @@ class Draft:
                 _check_settled(user)
             if users[removed.key]:
                 names = ", ".join(describe(user.key) for user in users[removed.key])
-                raise VnpuError(f"The {describe(removed.key)} is in use by {names}. Delete or detach that first.")
-        before = self.host.resources
+                raise VnpuError(f"The {describe(removed.key)} is in use by {names}. It can go once nothing uses it.")
+        before, wanted = self.host.resources, self._moved | self._wanted
+        lapses = {key: found for key, found in self.lapses.items() if found and key in before}
         return Plan(
             create=tuple(new for key, new in self._wanted.items() if key not in before),
-            update=tuple(new for key, new in self._wanted.items() if key in before and new != before[key]),
+            update=tuple(new for key, new in wanted.items() if key in before and (new != before[key] or key in lapses)),
             delete=tuple(self._removed),
             kept=tuple(key for key in self._wanted if key in before),
             warnings=tuple(dict.fromkeys(self.warnings)),
             explanation=tuple(self.explanation),
             previews=tuple(self.previews),
-            replaced=tuple(before[key] for key in self._wanted if key in before),
+            replaced=tuple(before[key] for key in wanted if key in before),
+            forget=tuple(self._forgotten),
+            lapses=lapses,
+            keeps=tuple(self.keeps),
+            loses=tuple(self.loses),
         )
 
     def _enter(self, resource: Resource) -> None:

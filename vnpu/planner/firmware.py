@@ -15,7 +15,7 @@ def settle(draft: Draft, spec: VmSpec, old: Vm | None) -> VmSpec:
     """The spec's `arch`, `agent` and `emulator` must have been settled."""
     if not spec.has_acpi and (old is None or old.spec.has_acpi or old.spec.emulator != spec.emulator):
         _check_runs_without_acpi(draft, spec)
-    if old is not None and old.spec.is_efi:  # Its variables were made at its first start, with or without keys.
+    if old and old.spec.is_efi and spec.is_efi:  # Its variables were made at its first start, with or without keys.
         return replace(spec, without_secure_boot=old.spec.without_secure_boot)
     # Secure Boot refuses a kernel that no shim vouches for, and locks Linux down, so that no agent can map a BAR.
     return replace(spec, without_secure_boot=spec.is_efi and bool(spec.kernel or spec.agent))

@@ -55,6 +55,8 @@ def put_slice(
     if old and old.attachment.is_vnpu and attachment.is_vnpu:
         attachment = old.attachment
     granted = Slice(spec.name, card.name, spec.parent, grant, attachment, owner, lent, card.identity)
+    if attachment.is_vnpu:
+        granted = replace(granted, domain=uuid or (old.domain if old else None))
     if old is None or old.owner != owner:
         _check_functions(draft, card, granted, beside, uuid)
     _enter(draft, card, granted)
@@ -102,7 +104,9 @@ def hand_over(draft: Draft, old: Slice, owner: str | None, uuid: str = "") -> No
         draft.revise(replace(draft.resource(key_of("slice", old.name)), record=replace(old, owner=None, lent=False)))
         return
     attachment = draft.drivers[card.driver].attachment(draft.host, card, old.grant, old.name, owner)
-    new = replace(old, attachment=attachment, owner=owner, lent=bool(owner))
+    new = replace(
+        old, attachment=attachment, owner=owner, lent=bool(owner), domain=uuid if attachment.is_vnpu else None
+    )
     if owner is not None:
         _check_leaf(draft, old)
         _check_functions(draft, card, new, (), uuid)

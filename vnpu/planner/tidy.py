@@ -1,28 +1,28 @@
 """What is left when its reason has gone. It goes in a plan of its own, so that nothing is free while still in use."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 
+from vnpu.model.belongings import Belongings
 from vnpu.model.driver import Driver
 from vnpu.model.host import Host
-from vnpu.model.plan import Plan, Resource, State, Step
-from vnpu.model.records import Setup, Slice, Vm, key_of
+from vnpu.model.plan import Plan, Resource, State
+from vnpu.model.records import Setup, Slice, Storage, Vm, key_of
 from vnpu.model.spec import VmSpec
 from vnpu.planner.draft import Draft
+from vnpu.planner.removal import keep_storage
 from vnpu.planner.slices import hand_over
-
-# With these, a VM's steps do nothing, and the next `apply` finds each of them changed.
-_NO_DOMAIN = {"fitting": None, "start": False, "order": None}
 
 
 def leftovers(resources: Mapping[str, Resource]) -> list[Resource]:
-    """Lent slices whose VM is gone, settings that no slice needs, and records of domains with nothing of vnpu's."""
+    """Lent slices and doomed storage whose VM is gone, unused settings, and records of domains with no edit."""
     needed = {key for resource in resources.values() for key in resource.needs}
 
     def is_left_over(resource: Resource) -> bool:
         record = resource.record
         if isinstance(record, Slice):
             return record.lent and record.owner not in resources
+        if isinstance(record, Storage):
+            return record.is_doomed and record.name not in resources
         if isinstance(record, Setup):
             return record.automatic and resource.key not in needed
         return isinstance(record, Vm) and not resource.needs and record.spec == VmSpec.untouched(record.name)
@@ -41,17 +41,8 @@ def plan_tidy(host: Host, drivers: Mapping[str, Driver], keys: Collection[str]) 
     return draft.plan()
 
 
-def has_claims(resource: Resource) -> bool:
-    vm = resource.record
-    return (
-        isinstance(vm, Vm)
-        and resource.state == State.READY
-        and bool(vm.placement or vm.spec.existing or _images_of(resource) != resource.needs)
-    )
-
-
 def plan_orphans(host: Host, drivers: Mapping[str, Driver], gone: Iterable[Resource]) -> Plan:
-    """Free what VMs hold whose domains were removed behind vnpu's back. A disk is kept until `delete`."""
+    """Free what VMs hold whose domains were removed behind vnpu's back. Their disks are kept."""
     draft = Draft(host, drivers)
     for resource in gone:
         vm = resource.record
@@ -65,12 +56,6 @@ def plan_orphans(host: Host, drivers: Mapping[str, Driver], gone: Iterable[Resou
         if vm.spec.existing:
             draft.remove(resource.key)
         else:
-            steps = tuple(Step(s.action, {k: _NO_DOMAIN.get(k, v) for k, v in s.args.items()}) for s in resource.steps)
-            vm = replace(vm, placement=None, spec=replace(vm.spec, slices=(), containers=()))
-            draft.revise(Resource(vm, steps, _images_of(resource)))
+            # Not removed: its user may be about to define it again.
+            keep_storage(draft, draft.forget(resource.key), Belongings(), is_doomed=False)
     return draft.plan()
-
-
-def _images_of(resource: Resource) -> tuple[str, ...]:
-    """Its disk rests on these for as long as that is kept."""
-    return tuple(key for key in resource.needs if key.startswith("image/"))

@@ -7,7 +7,7 @@ from vnpu.model.codec import to_plain
 from vnpu.model.domain import Device, Domain, Facts, Fitting
 from vnpu.model.errors import BadInput, VnpuError
 from vnpu.model.placement import Placement
-from vnpu.model.plan import Preview, Resource, State, Step
+from vnpu.model.plan import Args, Lapse, Preview, Resource, State, Step
 from vnpu.model.records import Slice, Vm, key_of
 from vnpu.model.topology import LOCAL_DISTANCE, Topology, is_vfio
 from vnpu.model.transports import VFIO_USER
@@ -15,9 +15,10 @@ from vnpu.model.units import format_size
 from vnpu.planner import audit, pools
 from vnpu.planner.claims import Claims
 from vnpu.planner.draft import Draft
+from vnpu.planner.ownership import vm_of
 from vnpu.planner.request import Request, make_request
 from vnpu.planner.vms import BOOT_FILES, base_facts
-from vnpu.render import edit, facts
+from vnpu.render import drift, edit, facts, reshaping
 
 _SPARE_PORTS = 2
 
@@ -56,21 +57,45 @@ def _fit(draft: Draft, vm: Vm) -> None:
     if vm.placement is not None:
         vm = replace(vm, placement=pools.with_pools(draft, Claims(draft, key, vm.uuid), request, vm.placement))
     fitting = _fitting(draft, vm, request, slices, base, domain)
-    steps = tuple(_completed(step, fitting) for step in draft.resource(key).steps)
+    old, is_preview = draft.earlier(key), draft.host.hypervisor.is_preview
+    steps = tuple(_completed(step, fitting, old, domain) for step in draft.resource(key).steps)
     images = [draft.require(DiskImage, one.name) for one in draft.records(DiskImage) if one.path == vm.spec.image]
     needed: list[Slice | DiskImage] = [*slices, *images]
     resource = Resource(vm, steps, tuple(key_of(one.kind, one.name) for one in needed))
-    old = draft.host.resources.get(key)
-    if draft.host.hypervisor.is_preview or old is None or old.steps != steps:
-        if old is not None and not draft.host.hypervisor.is_preview:
-            _check_update(vm, old, domain, {step.action for step in steps if step not in old.steps})
-        _preview(draft, vm, domain, fitting, next(step.args["skeleton"] for step in steps if "skeleton" in step.args))
+    edit_step = next(step for step in steps if "skeleton" in step.args)
+    if old is not None and not is_preview:
+        if edit_step in old.steps:
+            _note_drift(draft, vm, domain, fitting, edit_step)
+        _check_update(vm, old, domain, steps, draft.lapses[key])
+    if (
+        is_preview
+        or old is None
+        or old.steps != steps
+        or any(edit_step.action in one.actions for one in draft.lapses[key])
+    ):
+        _preview(draft, vm, domain, fitting, edit_step.args)
     draft.revise(resource)
 
 
-def _completed(step: Step, fitting: Fitting) -> Step:
+def _note_drift(draft: Draft, vm: Vm, domain: Domain | None, fitting: Fitting, step: Step) -> None:
+    if domain is None:
+        problem = "has no domain"
+    elif found := domain.xml and drift.differences(domain, fitting, step.args["skeleton"]):
+        problem = f"differs from its spec in its {', '.join(found)}"
+    else:
+        return
+    draft.lapses[key_of("vm", vm.name)].append(Lapse(f"The VM '{vm.name}' {problem}.", (step.action,)))
+
+
+def _completed(step: Step, fitting: Fitting, old: Resource | None, domain: Domain | None) -> Step:
     if "skeleton" in step.args:
-        return Step(step.action, step.args | {"fitting": to_plain(fitting)})
+        before = next((one.args for one in (old.steps if old else ()) if one.args.get("skeleton")), {})
+        formerly = before.get("formerly")
+        if before and before["skeleton"] != step.args["skeleton"] and domain and not edit.knows_its_parts(domain.xml):
+            formerly = reshaping.parts_of(before["skeleton"])
+        return Step(
+            step.action, step.args | {"fitting": to_plain(fitting)} | ({"formerly": formerly} if formerly else {})
+        )
     if step.args.get("order"):
         vnpus = [device.slice for device in fitting.devices if device.attachment.is_vnpu]
         real = {device.slice: device.attachment.path for device in fitting.devices if device.slice not in vnpus}
@@ -140,32 +165,34 @@ def _distances(topology: Topology, placement: Placement | None) -> tuple[tuple[i
     )
 
 
-def _check_update(vm: Vm, old: Resource, domain: Domain | None, changed: set[str]) -> None:
-    if "vm.disk" in changed:
-        before = old.steps[0].args
-        if any(getattr(vm.spec, name) != before[name] for name in BOOT_FILES):
-            raise VnpuError(f"Another image or kernel would discard the disk of the VM '{vm.name}'. Delete it first.")
-        if vm.spec.disk and vm.spec.disk < before.get("size", 0):
-            raise BadInput(f"The disk of the VM '{vm.name}' cannot shrink. Keep it at {format_size(before['size'])}.")
-        if domain is not None and domain.running:
-            raise VnpuError(f"The VM '{vm.name}' is running, so its disk cannot grow. Shut it down first.")
-    if domain is not None and domain.running and "vm.payload" in changed:
+def _check_update(vm: Vm, old: Resource, domain: Domain | None, steps: tuple[Step, ...], lapses: list[Lapse]) -> None:
+    """Whether a boot file at another path is the same file, only the manager can see."""
+    before, is_running = vm_of(old), domain is not None and domain.running
+    assert before is not None
+    if any(bool(getattr(vm.spec, name)) != bool(getattr(before.spec, name)) for name in BOOT_FILES):
         raise VnpuError(
-            f"The VM '{vm.name}' is running, so the images and files carried into it cannot change. "
-            f"Run `vnpu shutdown {vm.name}` first."
+            f"The VM '{vm.name}' was made with another image or kernel, and keeps its disk. Name those again, or give "
+            "the new VM another name."
+        )
+    if vm.spec.disk and vm.spec.disk < (before.spec.disk or 0):
+        size = format_size(before.spec.disk or 0)
+        raise BadInput(f"The disk of the VM '{vm.name}' cannot shrink. Keep it at {size}.")
+    if is_running and vm.spec.disk and vm.spec.disk != before.spec.disk:
+        raise VnpuError(f"The VM '{vm.name}' is running, so its disk cannot grow. Shut it down first.")
+    stale = [lapse.problem for lapse in lapses if "vm.payload" in lapse.actions]
+    if is_running and (stale or any(step.action == "vm.payload" and step not in old.steps for step in steps)):
+        raise VnpuError(
+            f"{''.join(f'{problem} ' for problem in stale)}The VM '{vm.name}' is running, so the images and files "
+            f"carried into it cannot change. Run `vnpu shutdown {vm.name}` first."
         )
 
 
-def _preview(draft: Draft, vm: Vm, domain: Domain | None, fitting: Fitting, skeleton: str | None) -> None:
+def _preview(draft: Draft, vm: Vm, domain: Domain | None, fitting: Fitting, args: Args) -> None:
     """Make the edit on a copy, so that whatever it would refuse is refused before anything changes."""
     before = domain.xml if domain and domain.xml else None
-    after = edit.fit(before, fitting, skeleton)
+    after = edit.fit(before, fitting, args["skeleton"], args.get("formerly", ""))
     draft.previews.append(Preview(vm.name, before, after))
     now = facts.read(after)
-    if before and domain and domain.facts[0].skeleton != now.skeleton:
-        draft.warnings.append(
-            f"The domain of the VM '{vm.name}' is written anew, without any edits made to it by hand."
-        )
     if fitting.current_memory:
         check_balloon(vm.name, now)
         if fitting.current_memory < now.memory and any(one.attachment.kind == VFIO_USER for one in fitting.devices):

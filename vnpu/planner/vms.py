@@ -1,7 +1,10 @@
 """A VM's slices, its place, and the steps that make it. `vm_fitting` completes them once all is placed."""
 
+import itertools
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from vnpu.model import vm_files
 from vnpu.model.codec import to_plain
@@ -10,7 +13,7 @@ from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady
 from vnpu.model.host import Host
 from vnpu.model.placement import Placement
 from vnpu.model.plan import Resource, Step
-from vnpu.model.records import Card, Grant, Vm, key_of
+from vnpu.model.records import Card, Grant, Storage, Vm, key_of
 from vnpu.model.spec import SliceSpec, Tuning, VmSpec
 from vnpu.model.transports import VFIO_USER
 from vnpu.model.units import WHOLE, format_size
@@ -19,6 +22,7 @@ from vnpu.planner.capacity import refusal
 from vnpu.planner.claims import Claims, cards_in
 from vnpu.planner.draft import Draft
 from vnpu.planner.free import Free
+from vnpu.planner.ownership import vm_of
 from vnpu.planner.placement import Placer
 from vnpu.planner.request import Request, make_request
 from vnpu.planner.slices import put_slice, settled_card
@@ -30,14 +34,16 @@ BOOT_FILES = ("image", "kernel", "initrd")
 
 def put_vm(draft: Draft, spec: VmSpec, prune: bool = False, place_anew: bool = False) -> None:
     host, key = draft.host, key_of("vm", spec.name)
-    old = draft.find(Vm, spec.name)
+    earlier = draft.earlier(key)
+    old = draft.find(Vm, spec.name) or (vm_of(earlier) if earlier else None)
+    was_removed = earlier is not None and isinstance(earlier.record, Storage)
     for kind, items in (("slices", spec.slices), ("containers", spec.containers)):
         if len({item.name for item in items}) < len(items):
             raise BadInput(f"The VM '{spec.name}' names one of its {kind} twice. Give each its own name.")
-    if old is not None and not prune:
+    if old is not None and not prune and not was_removed:
         spec = _keeping_unnamed(old.spec, spec)
     domain = _checked_domain(host, spec, old)
-    identity = domain.uuid if domain else old.uuid if old else _new_uuid(host, spec.name)
+    identity = domain.uuid if domain else old.uuid if old else _new_uuid(draft, spec.name)
     base = base_facts(spec, domain)
     request = make_request(spec, base)
     if spec.memory and host.topology.memory and spec.memory > host.topology.memory:
@@ -70,7 +76,9 @@ def put_vm(draft: Draft, spec: VmSpec, prune: bool = False, place_anew: bool = F
         spec = firmware.settle(draft, _settled(draft, spec, old), old)
     spec = transport.settle(draft, spec, old, domain)
     vm = Vm(spec.name, spec, host.hypervisor.uri, identity, placement)
-    draft.put(Resource(vm, _steps(host, vm)))
+    if old is not None:
+        vm = replace(vm, volumes=vm_files.inherited_volumes(spec, old.spec, old.volumes))
+    draft.put(Resource(vm, _steps(draft, vm, earlier)))
 
 
 def base_facts(spec: VmSpec, domain: Domain | None) -> Facts | None:
@@ -78,8 +86,25 @@ def base_facts(spec: VmSpec, domain: Domain | None) -> Facts | None:
     return facts.read(edit.without_settings(domain.xml)) if domain and spec.existing else None
 
 
-def _new_uuid(host: Host, name: str) -> str:
-    return str(uuid.uuid5(uuid.NAMESPACE_URL, f"vnpu:{host.layout.state}:{name}"))
+def _variants(name: str) -> Iterator[str]:
+    """A VM that was renamed, or whose disk another domain rests on, still has what came of its name."""
+    return (f"{name}+{number}" if number else name for number in itertools.count())
+
+
+def _new_uuid(draft: Draft, name: str) -> str:
+    host = draft.host
+    taken = {vm.uuid for vm in map(vm_of, host.resources.values()) if vm} | {
+        one.uuid for one in host.hypervisor.domains
+    }
+    drawn = (str(uuid.uuid5(uuid.NAMESPACE_URL, f"vnpu:{host.layout.state}:{one}")) for one in _variants(name))
+    return next(one for one in drawn if one not in taken)
+
+
+def _folder(draft: Draft, name: str, earlier: Resource | None) -> Path:
+    if earlier is not None:
+        return Path(earlier.steps[0].args["folder"])
+    folders = map(draft.host.layout.vm_folder, _variants(name))
+    return next(folder for folder in folders if folder.name not in draft.host.vm_folders)
 
 
 def _keeping_unnamed(old: VmSpec, new: VmSpec) -> VmSpec:
@@ -97,6 +122,8 @@ def _checked_domain(host: Host, spec: VmSpec, old: Vm | None) -> Domain | None:
     domain = host.hypervisor.domain(old.uuid if old else spec.name)
     if spec.existing and domain is None:
         raise NotFound(f"There is no domain '{spec.name}' at {host.hypervisor.uri}. See `vnpu list --all`.")
+    if old is not None and domain is None and host.hypervisor.domain(spec.name):
+        raise BadInput(f"libvirt has another domain '{spec.name}' now. Rename that with `virsh domrename`.")
     if domain is not None and old is None:
         if not spec.existing:
             raise BadInput(
@@ -167,24 +194,29 @@ def _settled(draft: Draft, spec: VmSpec, old: Vm | None) -> VmSpec:
     return replace(spec, arch=arch, iommu=iommu, agent=agent, virt_type=virt_type, emulator=emulator)
 
 
-def _steps(host: Host, vm: Vm) -> tuple[Step, ...]:
-    spec, domain = vm.spec, {"uri": vm.uri, "uuid": vm.uuid}
+def _steps(draft: Draft, vm: Vm, earlier: Resource | None) -> tuple[Step, ...]:
+    host, spec, domain = draft.host, vm.spec, {"uri": vm.uri, "uuid": vm.uuid}
     if spec.existing:
         return (Step("vm.edit", {**domain, "skeleton": None}),)
-    path = host.layout.vm_folder(vm.name)
+    path = _folder(draft, vm.name, earlier)
     folder = {"folder": str(path), "owner": list(host.hypervisor.qemu_user)}
-    inner, copies = vm_files.guest_spec(spec)
-    order = {"copies": to_plain(copies), "spec": to_plain(inner)} if spec.agent else None
+    inner, copies = vm_files.guest_spec(spec, vm.volumes)
+    plain = {key: value for key, value in to_plain(inner).items() if key != "former_origins"}
+    order = {"copies": to_plain(copies), "spec": plain} if spec.agent else None
     # A change of transport packs the payload again, whose guest package may be older than that transport.
     needs = {"transport": VFIO_USER} if spec.transport == VFIO_USER else {}
     # Keys that have no value are left out, so that the steps of a VM from an earlier release stay as they are.
-    size = {"size": spec.disk} if spec.disk else {}
+    size = {"size": spec.disk} | domain if spec.disk else {}
+    is_inherited = earlier is not None and (
+        earlier.key != key_of("vm", vm.name) or "inherited" in earlier.steps[0].args
+    )
+    inherited = {"inherited": True} if is_inherited else {}
     about = {"name": vm.name, "uuid": vm.uuid, "macs": vm_files.macs(spec, vm.uuid)}
     seed = {"seed": about | to_plain(spec.cloud_init)} if spec.cloud_init else {}
     return (
-        Step("vm.disk", folder | size | {name: getattr(spec, name) for name in BOOT_FILES}),
+        Step("vm.disk", folder | size | inherited | {name: getattr(spec, name) for name in BOOT_FILES}),
         Step("vm.payload", folder | needs | seed | {"cargo": to_plain(vm_files.cargo(spec)) if spec.agent else None}),
-        Step("vm.define", domain | {"skeleton": skeleton(spec, vm.uuid, path, host.hypervisor.relabels)}),
+        Step("vm.define", domain | inherited | {"skeleton": skeleton(spec, vm.uuid, path, host.hypervisor.relabels)}),
         Step("vm.start", domain | {"start": spec.start}),
         Step("vm.guest", domain | {"order": order, "folder": str(path)} | ({"cloud_init": True} if seed else {})),
     )

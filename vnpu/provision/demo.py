@@ -66,14 +66,14 @@ class _Demo:
         in_guest = ("env", "VNPU_SLICE=a", "python3", "/job/infer.py", "guest")
         printed = {"guest": self._vnpu("guest-exec", "vnpu-demo-sliced", "--", *in_guest, quiet=True)}
         printed |= self._collect("batch", "web")
-        self._vnpu("delete", "sliced.yaml")
+        self._vnpu("delete", "--remove-all-storage", "sliced.yaml")
         self._vnpu("--verbose", "apply", "whole.yaml")
         return printed | self._collect("large", "small")
 
     def clean_up(self) -> None:
         if (self._folder / "state").exists():
             for spec in reversed(_SPECS):
-                self._vnpu("delete", spec, quiet=True)
+                self._vnpu("delete", "--remove-all-storage", spec, quiet=True)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _collect(self, *containers: str) -> dict[str, str]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from vnpu.device.children import CardSettings, try_engine
 from vnpu.host import apparmor, emulators, kvm, machine, sandbox, services, sysfs, systemd, tools
 from vnpu.ledger.store import Ledger
+from vnpu.manager import home
 from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.layout import Layout
 from vnpu.model.plan import Resource, State
@@ -132,6 +133,8 @@ def _ledger(layout: Layout) -> str:
     for resource in resources.values():
         if resource.state == State.QUARANTINED:
             raise NotReady(f"The {describe(resource.key)} is quarantined: {resource.problem} Then {resource.retry}.")
+    home.check_is_no_copy(layout)
+    home.check_nothing_unknown(layout, resources)
     return f"{len(resources)} resources in {layout.state}"
 
 

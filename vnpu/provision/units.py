@@ -1,6 +1,7 @@
 """The systemd units that keep a host as its ledger says."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from vnpu.host import systemd
@@ -41,10 +42,10 @@ WantedBy=multi-user.target
 """
 
 
-def texts(layout: Layout) -> dict[str, str]:
-    """By file name. They run this very installation, on this state folder."""
+def texts(layout: Layout, options: Iterable[str] = ()) -> dict[str, str]:
+    """By file name. They run this very installation, on this state folder, with these further options."""
     command = [sys.executable, "-m", "vnpu", *(() if layout.is_default else ("--state-dir", str(layout.state)))]
-    values = {"vnpu": systemd.command_line(command), "state": systemd.words([layout.state])}
+    values = {"vnpu": systemd.command_line([*command, *options]), "state": systemd.words([layout.state])}
     suffix = "" if layout.is_default else f"-{layout.id}"
     units = {"restore": _RESTORE, "watch": _WATCH.replace("vnpu-restore", f"vnpu-restore{suffix}")}
     return {f"vnpu-{name}{suffix}.service": text.format(**values) for name, text in units.items()}

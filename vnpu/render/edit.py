@@ -13,7 +13,7 @@ from lxml import etree
 from vnpu.model.domain import Device, Fitting
 from vnpu.model.transports import VFIO_USER
 from vnpu.model.units import format_cpus
-from vnpu.render import devices, qemu_devices, tuning, xml
+from vnpu.render import devices, qemu_devices, reshaping, tuning, xml
 from vnpu.render.devices import Unit
 from vnpu.render.editor import Editor, append, detach
 from vnpu.render.pci_bus import PciBus
@@ -28,16 +28,18 @@ class Plugging(NamedTuple):
     plug: dict[Unit, str]
 
 
-def fit(text: str | None, fitting: Fitting, skeleton: str | None = None) -> str:
+def fit(text: str | None, fitting: Fitting, skeleton: str | None = None, formerly: str = "") -> str:
     """Replace whatever vnpu put into the domain with `fitting`. An empty one gives back the original.
 
-    A domain that vnpu creates has a `skeleton`. While that stays the same, edits made to it by hand are kept.
+    A domain that vnpu creates begins as its `skeleton`. `formerly` are its parts, where its mark lacks them.
     """
-    digest = skeleton and hashlib.sha256(skeleton.encode()).hexdigest()[:16]
-    if skeleton and (text is None or _attribute(xml.parse(text, "domain"), "skeleton") != digest):
-        text = skeleton
+    is_new, text = text is None, text or skeleton
     assert text is not None
     editor = Editor(xml.parse(text, "domain"))
+    if skeleton and not is_new:
+        is_same = _attribute(editor.root, "skeleton") == digest_of(skeleton)
+        parts = reshaping.parts_of(skeleton) if is_same else _attribute(editor.root, "parts") or formerly
+        reshaping.reshape(editor, skeleton, parts)
     had = devices.marked_in(editor.root)
     units = devices.wanted(editor.root, fitting.devices, had)
     for _, element in _unwanted(editor.root, had, units):
@@ -53,8 +55,16 @@ def fit(text: str | None, fitting: Fitting, skeleton: str | None = None) -> str:
     cells = len(fitting.placement.cells) if fitting.placement else 1
     for cell in (range(cells) if cells > 1 else [None]) if fitting.spare_ports else ():
         PciBus(editor).keep_spare(fitting.spare_ports, cell, also_unlisted=has_vfio_user)
-    _mark(editor, fitting, list(units), digest)
+    _mark(editor, fitting, list(units), skeleton)
     return xml.to_text(editor.root, text)
+
+
+def digest_of(skeleton: str) -> str:
+    return hashlib.sha256(skeleton.encode()).hexdigest()[:16]
+
+
+def knows_its_parts(text: str) -> bool:
+    return _attribute(xml.parse(text, "domain"), "parts") is not None
 
 
 def without_settings(text: str) -> str:
@@ -132,18 +142,19 @@ def _undo(editor: Editor) -> None:
     marker.attrib.pop("owns", "")
 
 
-def _mark(editor: Editor, fitting: Fitting, units: list[Unit], digest: str | None) -> None:
+def _mark(editor: Editor, fitting: Fitting, units: list[Unit], skeleton: str | None) -> None:
     old, metadata = _marker(editor.root), editor.root.find("metadata")
     if old is not None:
         detach(old)
-    log = [] if digest else editor.log
-    if not (digest or log or fitting.devices or fitting.placement):
+    log = [] if skeleton else editor.log
+    if not (skeleton or log or fitting.devices or fitting.placement):
         if old is not None and metadata is not None and len(metadata) == 0:
             detach(metadata)
         return
     marker = append(append(editor.root, "metadata") if metadata is None else metadata, f"{VNPU}vm")
-    if digest:
-        marker.set("skeleton", digest)
+    if skeleton:
+        marker.set("skeleton", digest_of(skeleton))
+        marker.set("parts", reshaping.parts_of(skeleton))
     if fitting.placement is not None:
         marker.set("owns", format_cpus(fitting.placement.owned))
     for device in fitting.devices:

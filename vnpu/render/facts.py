@@ -7,7 +7,7 @@ from vnpu.model.domain import Facts
 from vnpu.model.errors import BadInput
 from vnpu.model.placement import Cell
 from vnpu.model.units import MAX_CPU, MIB
-from vnpu.render import xml
+from vnpu.render import qemu_devices, xml
 from vnpu.render.xml import QEMU, VNPU, Element, ids, integer
 
 OVMF_WINDOW = "opt/ovmf/X-PciMmio64Mb"
@@ -62,6 +62,7 @@ def of(root: Element) -> Facts:
         is_marked=marker is not None,
         skeleton=None if marker is None else marker.get("skeleton"),
         emulator_path=root.findtext("devices/emulator"),
+        sockets=_sockets(root),
     )
 
 
@@ -104,6 +105,12 @@ def is_efi(root: Element) -> bool:
 
 def window_argument(root: Element) -> Element | None:
     return next((a for a in root.findall(f"{QEMU}commandline/{QEMU}arg") if OVMF_WINDOW in a.get("value", "")), None)
+
+
+def _sockets(root: Element) -> tuple[str, ...]:
+    unlisted = qemu_devices.listed(root, qemu_devices.VFIO_USER_DRIVER).values()
+    paths = [one.get("path", "") for one in root.findall("devices/shmem/server")]
+    return tuple(sorted([*paths, *(one.properties.get("socket", {}).get("path", "") for one in unlisted)]))
 
 
 def _window(root: Element) -> int | None:

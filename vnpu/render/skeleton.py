@@ -43,6 +43,10 @@ def skeleton(spec: VmSpec, uuid: str, folder: Path, relabels: bool) -> str:
     return etree.tostring(domain, encoding="unicode") + "\n"
 
 
+def folder_of(skeleton: str) -> Path:
+    return Path(etree.fromstring(skeleton).findall("devices/serial/log")[0].get("file", "")).parent
+
+
 def _interface(devices: Element, network: Network, mac: str) -> Element:
     element = append(devices, "interface", type=network.kind)
     append(element, "mac", address=mac)

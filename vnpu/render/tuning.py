@@ -69,11 +69,14 @@ def _vcpus(editor: Editor, fitting: Fitting, before: Facts) -> None:
 
 
 def _iothreads(editor: Editor, count: int) -> None:
+    first = editor.root.findall("devices/disk/driver")[:1]
+    if any(driver not in first for driver in editor.root.findall("devices/*/driver[@iothread]")):
+        return  # The user has given them other work.
     if count:
         editor.put(editor.root, "iothreads", count)
     else:
         editor.remove("iothreads", "iothreadids")
-    for driver in editor.root.findall("devices/disk/driver")[:1]:
+    for driver in first:
         editor.set(driver, "iothread", 1 if count else None)
 
 

@@ -30,13 +30,14 @@ def set_up(args: Args) -> None:
     guest, console = Guest(args["uri"], args["uuid"]), Path(args["folder"], vm_files.CONSOLE_LOG)
     if not guest.running:
         return
+    order = args["order"] | {"repair": args.get("repair", False)}
     if args.get("cloud_init"):
         guest.wait_for_boot(console, _FIRST_BOOT_TIMEOUT, _ADVICE, _ConsoleWatch(guest.name))
-        _set_up_across_reboots(guest, console, args["order"])
-        _check_numpy(guest, args["order"])
+        _set_up_across_reboots(guest, console, order)
+        _check_numpy(guest, order)
     else:
         guest.wait_for_boot(console)
-        guest.set_up(args["order"])
+        guest.set_up(order)
 
 
 class _ConsoleWatch:

@@ -5,17 +5,20 @@ import contextlib
 import functools
 import operator
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from vnpu.host import machine
+from vnpu.model.belongings import Discard
 from vnpu.model.domain import Domain
 from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
 from vnpu.model.host import Hypervisor
 from vnpu.model.plan import Args
 from vnpu.model.topology import Topology
+from vnpu.runtimes import bounded
 
 _AUTOSTART = "LIBVIRT_AUTOSTART"
 # virsh's words for virDomainState.
@@ -36,7 +39,7 @@ def connection(uri: str) -> Any:
     # Else every error is also printed. In a handler written in Python, Ctrl-C would become a SystemError.
     libvirt.registerErrorHandler(operator.is_, None)
     try:
-        return libvirt.open(uri)
+        return bounded.call(libvirt.open, uri)
     except libvirt.libvirtError as error:
         raise NotReady(f"Cannot reach libvirt at {uri}: {error}. Start it with `systemctl start libvirtd`.") from error
 
@@ -118,7 +121,7 @@ def read_all(uri: str) -> tuple[Domain, ...]:
     domains = []
     for domain in list_all(uri):
         handle = find(uri, domain.uuid)
-        with explained(f"read '{domain.name}'"), _unless_removed():
+        with explained(f"read '{domain.name}'"), unless_removed():
             if handle is not None:
                 xml, live = (
                     handle.XMLDesc(bindings().VIR_DOMAIN_XML_INACTIVE),
@@ -132,7 +135,7 @@ def read_all(uri: str) -> tuple[Domain, ...]:
 
 
 @contextlib.contextmanager
-def _unless_removed() -> Iterator[None]:
+def unless_removed() -> Iterator[None]:
     """A domain can go at any moment. Any other failure must not pass for that."""
     try:
         yield
@@ -145,7 +148,7 @@ def list_all(uri: str) -> list[Domain]:
     domains = []
     with explained("list its domains"):
         for domain in connection(uri).listAllDomains():
-            with _unless_removed():
+            with unless_removed():
                 domains.append(Domain(domain.name(), domain.UUIDString(), _STATES[domain.state()[0]]))
     return sorted(domains, key=lambda domain: domain.name)
 
@@ -159,7 +162,7 @@ def named(uri: str, name: str) -> Domain:
 
 def find(uri: str, uuid: str) -> Any:
     """libvirt's handle, or None only when libvirt itself says that there is no such domain."""
-    with explained("look up the domain"), _unless_removed():
+    with explained("look up the domain"), unless_removed():
         return connection(uri).lookupByUUIDString(uuid)
     return None
 
@@ -167,7 +170,7 @@ def find(uri: str, uuid: str) -> Any:
 def require(uri: str, uuid: str) -> Any:
     domain = find(uri, uuid)
     if domain is None:
-        raise NotFound(f"The domain {uuid} was removed from {uri}. Delete its spec, then apply it again.")
+        raise NotFound(f"The domain {uuid} was removed from {uri}. Apply its spec again.")
     return domain
 
 
@@ -176,17 +179,28 @@ def define(uri: str, xml: str, validate: bool) -> None:
         connection(uri).defineXMLFlags(xml, bindings().VIR_DOMAIN_DEFINE_VALIDATE if validate else 0)
 
 
-def undefine(args: Args) -> None:
-    libvirt = bindings()
-    stop(args)  # It may have been started by hand.
+def undefine(uri: str, uuid: str, discard: Discard, with_nvram: bool = False) -> None:
+    """libvirt refuses if it has a saved state or snapshots that `discard` does not name."""
+    libvirt, domain = bindings(), find(uri, uuid)
+    if domain is None:
+        return
+    with explained("undefine the domain"):
+        flags = libvirt.VIR_DOMAIN_UNDEFINE_MANAGED_SAVE * discard.managed_save
+        flags |= libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA * discard.snapshots_metadata
+        if re.search("<nvram|firmware='efi'", domain.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE)):
+            flags |= libvirt.VIR_DOMAIN_UNDEFINE_NVRAM if with_nvram else libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM
+        domain.undefineFlags(flags)
+
+
+def definition(domain: Any) -> str:
+    """Without the first flag, runtime values would become permanent. Without the second, passwords would be lost."""
+    return str(domain.XMLDesc(bindings().VIR_DOMAIN_XML_INACTIVE | bindings().VIR_DOMAIN_XML_SECURE))
+
+
+def is_active(args: Args) -> bool:
     domain = find(args["uri"], args["uuid"])
-    if domain is not None:
-        with explained("undefine the domain"):
-            domain.undefineFlags(
-                libvirt.VIR_DOMAIN_UNDEFINE_NVRAM
-                | libvirt.VIR_DOMAIN_UNDEFINE_MANAGED_SAVE
-                | libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA
-            )
+    with explained("read the domain"):
+        return domain is not None and bool(domain.isActive())
 
 
 def start(args: Args) -> None:
@@ -197,7 +211,12 @@ def start(args: Args) -> None:
                 domain.create()
 
 
-def stop(args: Args, _: None = None) -> None:
+def stop_unless(args: Args, was_running: bool | None) -> None:
+    if not was_running:
+        stop(args)
+
+
+def stop(args: Args, _: object = None) -> None:
     domain = find(args["uri"], args["uuid"])
     with explained("stop the domain"):
         try:
@@ -216,6 +235,11 @@ def shut_down(uri: str, uuid: str) -> None:
 def xml_of(uri: str, uuid: str, inactive: bool) -> str:
     with explained("read the domain"):
         return str(require(uri, uuid).XMLDesc(bindings().VIR_DOMAIN_XML_INACTIVE if inactive else 0))
+
+
+def pool_xml(uri: str, name: str) -> str:
+    pools = (pool.XMLDesc() for pool in connection(uri).listAllStoragePools() if pool.name() == name)
+    return str(next(pools, "<pool/>"))
 
 
 def reboot(uri: str, uuid: str) -> None:

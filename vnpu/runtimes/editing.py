@@ -1,31 +1,34 @@
 """Changing a domain: its definition, and as much of it as can change while it runs."""
 
+import contextlib
+import json
 from typing import Any
 
+from vnpu.model import vm_files
+from vnpu.model.belongings import EVERYTHING
 from vnpu.model.codec import from_plain
 from vnpu.model.domain import Facts, Fitting
 from vnpu.model.errors import VnpuError
 from vnpu.model.plan import Args
 from vnpu.render import edit, facts, xml
-from vnpu.runtimes import confinement, domains, plugging
+from vnpu.render.skeleton import folder_of
+from vnpu.runtimes import confinement, domains, plugging, storage, vm_folder
 
 _NO_QUOTA = -1
 
 
 def fit(args: Args) -> None:
     """Give a domain its fitting. With a skeleton, define the domain if it does not exist."""
-    if args["fitting"] is None:  # The domain was removed behind vnpu's back.
-        return
     uri, fitting, skeleton = args["uri"], from_plain(Fitting, args["fitting"]), args["skeleton"]
     domain = (domains.find if skeleton else domains.require)(uri, args["uuid"])
     if domain is None:
-        text = edit.fit(None, fitting, skeleton)
+        text = edit.fit(storage.kept_definition(uri, skeleton) if "inherited" in args else None, fitting, skeleton)
         confinement.admit(uri, args["uuid"], fitting.devices, facts.read(text).emulator_path, is_running=False)
-        domains.define(uri, text, validate=True)
+        domains.define(uri, text, validate="inherited" not in args)
         return
     with domains.explained(f"change '{domain.name()}'"):
-        before = _definition(domain)
-        after = edit.fit(before, fitting, skeleton)
+        before = domains.definition(domain)
+        after = edit.fit(_starting_point(before, skeleton), fitting, skeleton, args.get("formerly", ""))
         if domain.hasManagedSaveImage() and facts.read(before).marked_devices != facts.read(after).marked_devices:
             raise VnpuError(f"The VM '{domain.name()}' is saved with the devices that it has. Start it first.")
         changes = edit.Plugging({}, {})
@@ -36,6 +39,9 @@ def fit(args: Args) -> None:
         confinement.admit(uri, args["uuid"], fitting.devices, facts.read(after).emulator_path, domain.isActive())
         if after != before:
             domains.define(uri, after, validate=False)
+        if skeleton and facts.read(before).skeleton != edit.digest_of(skeleton):
+            pair = json.dumps([before, domains.definition(domain)])
+            vm_folder.write_private(folder_of(skeleton) / vm_files.FORMER_DEFINITION, pair)
         if domain.isActive():
             has_its_pins = _retune(domain, facts.read(before), facts.read(after), fitting)
             # Marked before the device is there, so that a crash in between leaves none that is not known.
@@ -44,23 +50,51 @@ def fit(args: Args) -> None:
                 plugging.plug(domain, unit, device)
 
 
-def unfit(args: Args, _: None) -> None:
+def is_marked(args: Args) -> bool:
+    """Then the step takes over a domain that vnpu has had before, as after a rename."""
+    domain = domains.find(args["uri"], args["uuid"])
+    with domains.explained("read the domain"):
+        return domain is not None and (bool(args["skeleton"]) or facts.read(domains.definition(domain)).is_marked)
+
+
+def take_back(args: Args, was_marked: bool | None) -> None:
+    if was_marked:
+        return
+    if args["skeleton"]:
+        undefine(args, with_nvram="inherited" not in args)
+    else:
+        unfit(args)
+
+
+def unfit(args: Args, _: object = None) -> None:
     if domains.find(args["uri"], args["uuid"]) is not None:
         fit(args | {"fitting": {}})
     else:
         confinement.admit(args["uri"], args["uuid"], (), None, is_running=False)
 
 
-def undefine(args: Args, _: None) -> None:
-    domains.undefine(args)
+def undefine(args: Args, _: object = None, with_nvram: bool = False) -> None:
+    """The planner has refused if the user would lose what they did not name."""
+    domains.stop(args)  # It may have been started by hand.
+    domains.undefine(args["uri"], args["uuid"], EVERYTHING, with_nvram)
     confinement.admit(args["uri"], args["uuid"], (), None, is_running=False)
+
+
+def _starting_point(definition: str, skeleton: str | None) -> str:
+    """Going back to the skeleton before, with nothing changed since, gives back the very definition of that time."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if skeleton:
+            before, after = json.loads((folder_of(skeleton) / vm_files.FORMER_DEFINITION).read_text())
+            if after == definition and facts.read(before).skeleton == edit.digest_of(skeleton):
+                return str(before)
+    return definition
 
 
 def retune(uri: str, uuid: str, fitting: Fitting) -> None:
     """A change that is the user's own, and so is in no ledger. If the running domain refuses it, none is made."""
     domain = domains.require(uri, uuid)
     with domains.explained(f"change '{domain.name()}'"):
-        before = _definition(domain)
+        before = domains.definition(domain)
         after = edit.retune(before, fitting)
         domains.define(uri, after, validate=False)
         try:
@@ -70,12 +104,6 @@ def retune(uri: str, uuid: str, fitting: Fitting) -> None:
             domains.define(uri, before, validate=False)
             _retune(domain, facts.read(after), facts.read(before), Fitting())
             raise
-
-
-def _definition(domain: Any) -> str:
-    """Without the first flag, runtime values would become permanent. Without the second, passwords would be lost."""
-    libvirt = domains.bindings()
-    return str(domain.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE | libvirt.VIR_DOMAIN_XML_SECURE))
 
 
 def _mark(domain: Any, mark: str | None) -> None:

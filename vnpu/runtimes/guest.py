@@ -18,7 +18,7 @@ from typing import NamedTuple
 from vnpu.host import tools
 from vnpu.model import vm_files
 from vnpu.model.errors import NotReady, ProtocolError, error_for
-from vnpu.runtimes import domains
+from vnpu.runtimes import bounded, domains
 from vnpu.wire import documents
 from vnpu.wire.documents import Document, field
 
@@ -139,7 +139,8 @@ class Guest:
         if left <= 0:
             raise NotReady(f"The guest of '{self.name}' has not finished answering in {self._patience:g} s.")
         try:
-            reply = libvirt_qemu.qemuAgentCommand(self._domain, request, math.ceil(min(left, seconds)), 0)
+            seconds = math.ceil(min(left, seconds))
+            reply = bounded.call(libvirt_qemu.qemuAgentCommand, self._domain, request, seconds, 0)
         except domains.bindings().libvirtError as error:
             reason = _printable(str(error).encode()[:500])
             raise NotReady(f"The guest agent of '{self.name}' failed: {reason}. Is the VM up?") from error

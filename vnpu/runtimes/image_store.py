@@ -1,13 +1,14 @@
 """vnpu's own copies of disk images, which nobody can change beneath the overlays that rest on them."""
 
-import json
+import contextlib
 import os
 import shutil
 from pathlib import Path
 
 from vnpu.host import tools
-from vnpu.model.errors import BadInput, VnpuError
+from vnpu.model.errors import BadInput
 from vnpu.model.plan import Args
+from vnpu.runtimes import disks
 
 IMAGE = "image.qcow2"
 _FORMATS = ("qcow2", "raw", "vmdk", "vdi", "vhdx", "vpc")
@@ -20,10 +21,7 @@ def inspect(source: Path) -> tuple[str, int]:
     """
     if not source.is_file():
         raise BadInput(f"{source} is not a file. Name a qcow2 or raw disk image.")
-    try:
-        found = json.loads(tools.run("qemu-img", "info", "--output=json", source).stdout)
-    except VnpuError as error:
-        raise BadInput(f"{source} cannot be read as a disk image. {error}") from error
+    found = disks.info(source)
     details = found.get("format-specific", {}).get("data", {})
     others = {found.get("backing-filename"), details.get("data-file")}
     others |= {extent["filename"] for extent in details.get("extents", ())}
@@ -46,3 +44,10 @@ def store(args: Args) -> None:
     for path in (*folder.iterdir(), folder):
         os.chown(path, -1, args["group"])
         path.chmod(0o710 if path == folder else 0o440)
+
+
+def remove(args: Args, _: None) -> None:
+    for name in (IMAGE, *args["boot_files"]):
+        Path(args["folder"], name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        os.rmdir(args["folder"])

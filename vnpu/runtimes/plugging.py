@@ -9,7 +9,7 @@ from vnpu.model.errors import VnpuError
 from vnpu.model.transports import VFIO_USER
 from vnpu.render import devices, qemu_devices, xml
 from vnpu.render.devices import Unit
-from vnpu.runtimes import domains
+from vnpu.runtimes import bounded, domains
 
 UNPLUG_TIMEOUT = 60
 _NAMED_DEVICES = "/machine/peripheral"
@@ -84,7 +84,7 @@ def _monitor(domain: Any, command: str, /, **arguments: object) -> Any:
     import libvirt_qemu
 
     request = json.dumps({"execute": command, "arguments": arguments})
-    reply = json.loads(libvirt_qemu.qemuMonitorCommand(domain, request, 0))
+    reply = json.loads(bounded.call(libvirt_qemu.qemuMonitorCommand, domain, request, 0))
     if "error" in reply:
         raise VnpuError(f"QEMU refused {command} in '{domain.name()}': {reply['error'].get('desc')}")
     return reply["return"]

@@ -3,12 +3,16 @@
 import functools
 import hashlib
 import json
+import logging
 import os
+import re
 import resource
 import subprocess
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from vnpu.host import cdi_files, machine, tools
 from vnpu.host.daemons import PACKAGE_FOLDER
@@ -16,10 +20,13 @@ from vnpu.model.codec import from_plain
 from vnpu.model.errors import BadInput, NotFound, VnpuError
 from vnpu.model.plan import Args
 from vnpu.model.records import Attachment
-from vnpu.model.spec import ContainerSpec, Image
+from vnpu.model.spec import ContainerSpec, Image, Volume
 from vnpu.render import cdi
 
-_LABEL = "local.vnpu.digest"
+log = logging.getLogger(__name__)
+_LABEL, _IMAGE_LABEL = "local.vnpu.digest", "local.vnpu.image"
+_GRACE, _SHORT_GRACE = 10, 2
+_ENV_LINE = re.compile(r"[^#][^\r\n\ud800-\udfff]{0,15000}")
 _TIMEOUT = 180
 _MOST_FILES = 1 << 20
 
@@ -48,9 +55,11 @@ def limit_options() -> list[str]:
 
 
 def _podman(
-    *arguments: str | Path, timeout: float | None = _TIMEOUT, check: bool = True
+    *arguments: str | Path, timeout: float | None = _TIMEOUT, check: bool = True, secrets: dict[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
-    return tools.run("podman", *global_options(), *arguments, timeout=timeout, check=check)
+    lines, others = _split_environment(secrets or {})
+    command = (*global_options(), *arguments)
+    return tools.run("podman", *command, timeout=timeout, check=check, stdin=lines or None, environment=others)
 
 
 def check_works() -> None:
@@ -75,23 +84,110 @@ def check_absent(args: Args) -> None:
 
 
 def run(args: Args) -> None:
-    digest = hashlib.sha256(json.dumps(args, sort_keys=True).encode()).hexdigest()
-    found = listing().get(args["name"])
-    if found is not None and _digest(found) == digest:
-        start(args["name"])
+    """One that it replaces is set aside until the new one runs, and hands on its anonymous volumes."""
+    name, spec = args["name"], from_plain(ContainerSpec, args["spec"])
+    made_from = {key: args[key] for key in ("name", "spec", "attachment")}
+    digest = hashlib.sha256(json.dumps(made_from, sort_keys=True).encode()).hexdigest()
+    found = _put_back(name)
+    if found and _digest(found) == digest and not (args.get("repair") and has_old_image(found, spec.image)):
+        if args.get("repair"):  # Otherwise this is a rollback, and a job that has run must not run again.
+            start(name)
         return
-    spec = from_plain(ContainerSpec, args["spec"])
     attachments = [from_plain(Attachment, args["attachment"])] if args["attachment"] else []
-    arguments = _run_arguments(args["name"], digest, spec, attachments)
-    if found is not None:
-        remove(args)
-    _podman("run", "--detach", *arguments)
+    is_ours = found is not None and _digest(found) is not None
+    volumes, covered = args.get("volumes", {}) | (anonymous_volumes(name) if is_ours else {}), _targets(spec)
+    for target in covered & volumes.keys():
+        log.warning("The volume %s, which had %s in '%s', is kept unused.", volumes[target], target, spec.name)
+    kept = tuple(Volume(volume, target) for target, volume in volumes.items() if target not in covered)
+    arguments = _run_arguments(name, digest, replace(spec, volumes=(*spec.volumes, *kept)), attachments)
+    if found and is_ours:
+        _podman("rename", name, aside := _aside(name)[found["State"] != "running"])
+        stop(aside, _grace(found))
+    try:
+        _podman("run", "--detach", *arguments, secrets=spec.env)
+    except VnpuError:
+        _put_back(name)
+        raise
+    if found and is_ours:
+        _podman("rm", "--force", aside)
 
 
-def foreground_command(spec: ContainerSpec, attachments: Sequence[Attachment]) -> list[str]:
+def _targets(spec: ContainerSpec) -> set[str]:
+    return {os.path.normpath(volume.target) for volume in spec.volumes}
+
+
+def _aside(name: str) -> tuple[str, str]:
+    """For one that was running, and for one that was not."""
+    return f"vnpu.replaced.{name}", f"vnpu.ended.{name}"
+
+
+def _put_back(name: str) -> dict[str, Any] | None:
+    """Undo a replacement that did not finish, and return what has the name then."""
+    rows = listing()
+    for aside in rows.keys() & _aside(name):
+        if name in rows:
+            _podman("rm", "--force", "--time=0", name)
+        _podman("rename", aside, name)
+        if aside == _aside(name)[0]:
+            start(name)
+        return listing().get(name)
+    return rows.get(name)
+
+
+def _grace(row: dict[str, Any]) -> int:
+    """One that has volumes may have something to write to them first."""
+    mounts = _inspect(row["Id"]).get("Mounts") or ()
+    return _GRACE if any(mount.get("RW") for mount in mounts) else _SHORT_GRACE
+
+
+def _inspect(name: str) -> dict[str, Any]:
+    return dict(json.loads(_podman("container", "inspect", "--format=json", name).stdout)[0])
+
+
+def anonymous_volumes(name: str) -> dict[str, str]:
+    """Those that its image asked for, by their place in it."""
+    mounts = _inspect(name).get("Mounts") or ()
+    return {one["Destination"]: one["Name"] for one in mounts if re.fullmatch("[0-9a-f]{64}", one.get("Name", ""))}
+
+
+def stamp_of(image: Image) -> str:
+    """Differs once the image does. A folder is used where it lies, so it has none."""
+    if image.kind == "name":
+        return str(_inspect_image(image.source).get("Id", ""))
+    status = os.stat(image.source)
+    return f"{status.st_size}.{int(status.st_mtime)}" if image.kind == "archive" else ""
+
+
+def has_old_image(row: dict[str, Any], image: Image) -> bool:
+    was = row.get("ImageID") if image.kind == "name" else (row.get("Labels") or {}).get(_IMAGE_LABEL)
+    return bool(was) and was != stamp_of(image)
+
+
+def has_finished(row: dict[str, Any]) -> bool:
+    """Whether it has done its work since the machine started. A server that is told to stop also exits with 0."""
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    if not row.get("Exited") or row.get("ExitCode") != 0 or row.get("ExitedAt", 0) < max(booted - 1, row["StartedAt"]):
+        return False
+    since, own = f"--since={row['StartedAt'] - 1}", f"--filter=container={row['Id']}"
+    events = _podman("events", "--stream=false", since, own, "--format={{.Status}}", check=False).stdout.split()
+    return [event for event in events if event in ("start", "stop", "kill")][-1:] in ([], ["start"])
+
+
+def exec_in_foreground(spec: ContainerSpec, attachments: Sequence[Attachment]) -> NoReturn:
     """It passes on the container's output, signals and exit status. `remove` clears up after it."""
     arguments = _run_arguments(spec.name, "foreground", spec, attachments)
-    return [tools.require("podman"), *global_options(), "run", "--log-driver=none", *arguments]
+    lines, others = _split_environment(spec.env)
+    with open(os.memfd_create("environment"), "wb") as file:
+        file.write(os.fsencode(lines))
+        os.dup2(file.fileno(), 0)
+    program = tools.require("podman")
+    os.execve(program, [program, *global_options(), "run", "--log-driver=none", *arguments], os.environ | others)
+
+
+def _split_environment(env: dict[str, str]) -> tuple[str, dict[str, str]]:
+    """Any user can read a command line. So variables go in a file, or if that cannot hold them in podman's own."""
+    others = {name: value for name, value in env.items() if not re.fullmatch(_ENV_LINE, f"{name}={value}")}
+    return "".join(f"{name}={value}\n" for name, value in env.items() if name not in others), others
 
 
 def _run_arguments(name: str, digest: str, spec: ContainerSpec, attachments: Sequence[Attachment]) -> list[str]:
@@ -99,14 +195,37 @@ def _run_arguments(name: str, digest: str, spec: ContainerSpec, attachments: Seq
     python_path = (image_environment | spec.env).get("PYTHONPATH")
     # Slices have the runtime and their driver's files in common, and podman refuses a mount that is given twice.
     slices = dict.fromkeys(option for one in attachments for option in _slice_options(one, python_path))
-    options = [f"--name={name}", f"--label={_LABEL}={digest}", *limit_options(), *_spec_options(spec), *slices]
+    options = [
+        f"--name={name}",
+        f"--label={_LABEL}={digest}",
+        f"--label={_IMAGE_LABEL}={stamp_of(spec.image)}",
+        *limit_options(),
+        *_spec_options(spec),
+        *slices,
+    ]
     return ["--pull=never", *options, *image, *spec.command]
 
 
 def remove(args: Args, _: None = None) -> None:
+    """One that has only just been made. Volumes that it took over from an earlier one stay."""
     found = listing().get(args["name"])
     if found is not None and _digest(found) is not None:
-        _podman("rm", "--force", "--time=2", "--volumes", args["name"])
+        _podman("rm", "--force", f"--time={_SHORT_GRACE}", *["--volumes"] * ("volumes" not in args), args["name"])
+
+
+def retire(args: Args, _: None) -> None:
+    """Its volumes stay."""
+    for name, row in listing().items():
+        if name in (args["name"], *_aside(args["name"])) and _digest(row) is not None:
+            _podman("rm", "--force", f"--time={_grace(row)}", name)
+
+
+def remove_volumes(args: Args, _: None) -> None:
+    for name in args["volumes"].values():
+        if _podman("volume", "exists", name, check=False).returncode == 0:
+            removal = _podman("volume", "rm", name, check=False)  # podman refuses one that a container uses.
+            if removal.returncode != 0:
+                log.warning("The volume %s is kept: %s", name, tools.last_lines(removal.stderr))
 
 
 def start(name: str) -> None:
@@ -153,18 +272,24 @@ def _image_options(image: Image) -> tuple[list[str], dict[str, str]]:
 
 
 def _image_environment(name: str) -> dict[str, str]:
+    entries = _inspect_image(name).get("Config", {}).get("Env") or []
+    return dict(entry.partition("=")[::2] for entry in entries)
+
+
+def _inspect_image(name: str) -> dict[str, Any]:
     inspected = _podman("image", "inspect", "--format=json", name, check=False)
     if inspected.returncode != 0:
         raise NotFound(f"'{name}' is no folder or archive, and is not in podman's store. Run `podman pull` first.")
-    entries = json.loads(inspected.stdout)[0].get("Config", {}).get("Env") or []
-    return dict(entry.partition("=")[::2] for entry in entries)
+    return dict(json.loads(inspected.stdout)[0])
 
 
 def _spec_options(spec: ContainerSpec) -> list[str]:
     network = spec.network or (None if spec.ports else "none")
+    lines, others = _split_environment(spec.env)
     return [
         *([f"--network={network}"] if network else []),
-        *(f"--env={name}={value}" for name, value in spec.env.items()),
+        *["--env-file=/dev/stdin"] * bool(lines),
+        *(f"--env={name}" for name in others),
         *(f"--volume={v.source}:{v.target}:{'ro' if v.read_only else 'rw'}" for v in spec.volumes),
         *(f"--publish={port}" for port in spec.ports),
     ]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vnpu.model.errors import BadInput
 from vnpu.model.records import Slice
 from vnpu.model.units import WHOLE
-from vnpu.sched.policies import Family, Member, Terms, rule_of
+from vnpu.sched.policies import POLICIES, Family, Member, Terms, rule_of
 
 _LEAST = 1e-6  # For a weight or cap of 0, which a slice can have between two steps of a plan.
 
@@ -76,6 +76,24 @@ def allowances(nodes: Iterable[Node], policy: str, places: int) -> dict[str, All
                 own.spare,
             )
     return found
+
+
+def broken_promises(nodes: Iterable[Node], card_policy: str) -> dict[str, str]:
+    """By slice, why it cannot work under the built-in policy that it is under. A user's own is its own judge."""
+    broken = {}
+    for _, policy, siblings in families(nodes, card_policy):
+        for node, terms in zip(siblings, terms_of(policy, siblings, None), strict=True) if policy in POLICIES else ():
+            if terms is not None and not terms.weight:
+                broken[node.name] = (
+                    f"Under the {policy} policy, the slice '{node.name}' would never run, since its share is 0. "
+                    "Give it a share, or use the hybrid policy."
+                )
+            elif policy == "hybrid" and node.priority == "high":
+                broken[node.name] = (
+                    f"The hybrid policy has no high priority, and the slice '{node.name}' asks for it. "
+                    "Make its priority normal, or use another policy."
+                )
+    return broken
 
 
 def _parts_when_all_are_busy(terms: list[Terms | None]) -> list[float]:

@@ -20,10 +20,7 @@ _PODMAN_FAILED = 125
 def main() -> None:
     spec, attachments = json.loads(os.environ.pop(VARIABLE))
     try:
-        command = podman.foreground_command(
-            from_plain(ContainerSpec, spec), [from_plain(Attachment, one) for one in attachments]
-        )
+        podman.exec_in_foreground(from_plain(ContainerSpec, spec), [from_plain(Attachment, one) for one in attachments])
     except VnpuError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(_PODMAN_FAILED)
-    os.execv(command[0], command)

@@ -20,10 +20,11 @@ from vnpu.ledger.store import Ledger
 from vnpu.logs import writing
 from vnpu.manager import Manager
 from vnpu.manager.target import Target
-from vnpu.model.errors import VnpuError
+from vnpu.model.errors import NotReady, VnpuError
 from vnpu.model.events import announce
 from vnpu.runtimes import domains
 from vnpu.tasks import queue, runs
+from vnpu.tasks.conditions import Conditions
 from vnpu.tasks.keeper import Outcome
 from vnpu.tasks.runs import Run
 from vnpu.tasks.store import Store
@@ -42,9 +43,39 @@ class _Empty(Exception):
 def ensure(target: Target) -> None:
     layout = target.layout
     runs.pool_folder(layout).mkdir(0o700, exist_ok=True)
-    where = str(layout.sysfs), str(target.settings_file.absolute()), target.named_uri or ""
     writing.serving.set(layout.state)
-    daemons.ensure(runs.pool_folder(layout), __name__, *where)
+    if daemons.is_outdated(runs.pool_folder(layout), layout.state):
+        daemons.stop(runs.pool_folder(layout))
+    daemons.ensure(runs.pool_folder(layout), __name__, *_arguments(target))
+
+
+def _arguments(target: Target) -> list[str]:
+    return [str(target.layout.sysfs), str(target.settings_file.absolute()), target.named_uri or ""]
+
+
+def make_room_for(target: Target, conditions: Conditions, tasks: Collection[Task]) -> None:
+    """End a daemon that is more confined than this submitter, or has other settings. The submitter starts the next."""
+    folder = runs.pool_folder(target.layout)
+    settings = own = _arguments(target)[1]
+    with contextlib.suppress(ProcessLookupError, FileNotFoundError, ValueError):  # It may end at any moment.
+        if (pid := daemons.pid_of(folder)) is None:
+            return
+        *_, settings, _uri, _end = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
+        if settings == own and Conditions.of(pid).allows(conditions):
+            return
+    for task in (one for one in tasks if one.state == WAITING):
+        theirs = task.request.conditions
+        if settings != own:
+            raise NotReady(
+                f"The task '{task.name}' waits under the settings in {settings}, and a pool has only one set. "
+                "Give those with --settings, or submit once it has started."
+            )
+        if theirs and not conditions.allows(theirs) and not theirs.can_be_entered():
+            raise NotReady(
+                f"The task '{task.name}' waits with limits or a priority that this shell cannot give, and the pool "
+                "cannot give this shell's. Submit once that has started, or from a shell without `ulimit` or `nice`."
+            )
+    daemons.stop(folder)
 
 
 def leftovers(ledger: Ledger, running: Collection[Task]) -> list[str]:

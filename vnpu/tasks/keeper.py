@@ -9,6 +9,7 @@ outcome   how it ended
 """
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -22,18 +23,22 @@ from typing import NamedTuple, NoReturn
 
 from vnpu.host import daemons, tools
 from vnpu.host.loop import Loop
+from vnpu.model.codec import from_plain
 from vnpu.tasks import output, processes
+from vnpu.tasks.conditions import Conditions
 
 ORDER, SESSION, GRACE, OUTCOME = "order", "session", "grace", "outcome"
 DEFAULT_GRACE = 10
+_CANNOT_ENTER = "It cannot have the limits, priority or CPUs that it was submitted with. Submit it again."
 _PIPE_BYTES = 1 << 20  # The most that a pipe can be made to hold.
-_PAUSE = 0.05
+_PAUSE, _ROOM_PAUSE = 0.05, 0.5
 
 
 class Order(NamedTuple):
     command: list[str]
     environment: dict[str, str]
     directory: str
+    conditions: object = None  # As plain values.
 
 
 class Outcome(NamedTuple):
@@ -56,6 +61,18 @@ def write(path: Path, content: object) -> None:
     os.close(folder)
 
 
+def leave(folder: Path, outcome: Outcome) -> NoReturn:
+    """Nobody else knows how it ended, so on a full disk this waits for room."""
+    while True:
+        try:
+            write(folder / OUTCOME, outcome)
+            sys.exit()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+        time.sleep(_ROOM_PAUSE)
+
+
 class _Keeper:
     def __init__(self, folder: Path) -> None:
         self._folder, self._loop, self._output = folder, Loop(), output.Writer(folder)
@@ -74,6 +91,8 @@ class _Keeper:
             die_with_parent()
             with contextlib.suppress(OSError):
                 write(self._folder / SESSION, os.getpid())
+            if order.conditions:
+                from_plain(Conditions, order.conditions).enter()
 
         self._printed, writer = os.pipe()
         self._program = subprocess.Popen(
@@ -107,8 +126,7 @@ class _Keeper:
             self.leave(128 - status if status < 0 else status, reason if status else None)
 
     def leave(self, exit_code: int, reason: str | None) -> NoReturn:
-        write(self._folder / OUTCOME, Outcome(time.time(), exit_code, reason, self._deadline is not None))
-        sys.exit()
+        leave(self._folder, Outcome(time.time(), exit_code, reason, self._deadline is not None))
 
     def _note_exit(self) -> None:
         self._loop.forget(self._pidfd)
@@ -143,6 +161,8 @@ def main(folder_name: str) -> None:
             reason = f"Cannot run it: {error.filename or order.command[0]}: {error.strerror}."
             exit_code = 127 if isinstance(error, FileNotFoundError) else 126
             return lambda: keeper.leave(exit_code, reason)
+        except subprocess.SubprocessError:
+            return lambda: keeper.leave(126, _CANNOT_ENTER)
         return keeper.step
 
     daemons.run(folder, prepare)

@@ -19,6 +19,7 @@ from vnpu.model.errors import NotReady
 from vnpu.model.events import announce
 from vnpu.runtimes import domains
 from vnpu.tasks import checks, daemon, keeper, output, queue, runs
+from vnpu.tasks.conditions import Conditions
 from vnpu.tasks.store import Store
 from vnpu.tasks.task import CANCELLED, WAITING, Request, Task
 
@@ -52,8 +53,10 @@ class Pool:
             # A task may submit another, which must not find the first one's slices.
             inherited = {name: value for name, value in os.environ.items() if not name.startswith("VNPU_SLICE")}
             request = replace(request, env=inherited | request.env)
+        conditions = Conditions.of(os.getpid())
         with self._store(create=True) as store:
-            task = store.add(request, time.time())
+            daemon.make_room_for(self._target, conditions, store.open_tasks())
+            task = store.add(replace(request, conditions=conditions), time.time())
         announce(log, "task-queued", f"The task '{task.name}' is queued.", task=task.name, owner=request.owner)
         try:
             daemon.ensure(self._target)

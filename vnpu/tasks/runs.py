@@ -46,7 +46,7 @@ class Run:
     def begin(self, manager: Manager, environment: dict[str, str]) -> None:
         self._folder.mkdir(0o700, exist_ok=True)
         make = self._container_order if self._task.request.image else self._command_order
-        order = make(manager, environment)
+        order = make(manager, environment)._replace(conditions=to_plain(self._task.request.conditions))
         keeper.write(self._folder / keeper.ORDER, order._replace(environment=order.environment | {_KEY: self._key}))
         daemons.ensure(self._folder, "vnpu.tasks.keeper")
 

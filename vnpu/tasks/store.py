@@ -9,6 +9,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from vnpu.host.machine import keep_private
 from vnpu.model.codec import from_plain, to_plain
 from vnpu.model.errors import BadInput, NotFound, NotReady
 from vnpu.tasks.task import RUNNING, WAITING, Held, Request, Task
@@ -53,6 +54,8 @@ class Store:
             if create and not self.path.exists():
                 folder.mkdir(0o700, parents=True, exist_ok=True)
                 self.path.touch(0o600)
+            if create:
+                keep_private(self.path)
             place = self.path if self.path.exists() else ":memory:"
             self._db = sqlite3.connect(place, _LOCK_TIMEOUT, isolation_level=None)
         ((version,),) = self._sql("PRAGMA user_version")
@@ -153,7 +156,7 @@ class Store:
         except (OSError, sqlite3.DatabaseError) as error:
             raise NotReady(
                 f"Cannot use the task pool {self.path}: {error}. Check its permissions and its disk, "
-                "or remove it to start with an empty pool."
+                "or restore it from a backup."
             ) from error
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from vnpu.model.spec import Image, Volume
 from vnpu.model.units import WHOLE
+from vnpu.tasks.conditions import Conditions
 
 WAITING, RUNNING, FINISHED, FAILED, CANCELLED = STATES = ("waiting", "running", "finished", "failed", "cancelled")
 STRATEGIES = ("pack", "spread")
@@ -35,6 +36,7 @@ class Request:
     image: Image | None = None  # With one, it is a container.
     volumes: tuple[Volume, ...] = ()
     network: str | None = None
+    conditions: Conditions | None = None  # Its submitter's.
 
     @property
     def labels(self) -> list[str]:

@@ -4,6 +4,7 @@
   ansible.builtin.validate_argument_spec:
     argument_spec:
       vnpu_state: {type: str, choices: [present, absent]}
+      vnpu_remove_all_storage: {type: bool}
       vnpu_emulated:
         type: dict
         options:
@@ -40,6 +41,7 @@
     chdir: "{{ vnpu_chdir | default(omit) }}"
     state: "{{ vnpu_state | default('present') }}"
     prune: true
+    remove_all_storage: "{{ vnpu_remove_all_storage | default(false) }}"
   vars:
     # The card outlives each spec, so it is in none. In check mode, though, the slices must be planned together with it.
     card_is_only_planned: "{{ ansible_check_mode and vnpu_card_result is changed }}"

@@ -42,7 +42,8 @@ options:
     description: vnpu's default is V(true). Without it, a model can harm the host.
     type: bool
   engine:
-    description: An engine's name, or a mapping of C(name), C(device), C(path), C(options) and C(preemption_level).
+    description: >-
+      An engine's name, or a mapping of C(name), C(device), C(path), C(options), C(preemption_level) and C(memory_cap).
     type: raw
   enabled:
     description: Whether it gives new slices. Those that it has go on working. If left out, it stays as it is.

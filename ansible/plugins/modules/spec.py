@@ -28,12 +28,20 @@ options:
       - It must be writable, though no file appears in it.
     type: path
   state:
-    description: V(absent) removes what the spec names, with its VMs' disks. Images are kept.
+    description: V(absent) removes what the spec names and made. Disks and volumes are kept.
     type: str
     choices: [present, absent]
     default: present
   prune:
     description: With O(state=present), also remove what this spec made and no longer names.
+    type: bool
+    default: false
+  remove_all_storage:
+    description: With O(state=absent) or O(prune), also remove the disks and volumes that vnpu made.
+    type: bool
+    default: false
+  adopt:
+    description: With O(state=present), take over what another spec or a command made under the same names.
     type: bool
     default: false
 """
@@ -71,6 +79,8 @@ OPTIONS = {
     "chdir": {"type": "path"},
     "state": STATE,
     "prune": {"type": "bool", "default": False},
+    "remove_all_storage": {"type": "bool", "default": False},
+    "adopt": {"type": "bool", "default": False},
 }
 # Ansible masks a secret wherever it occurs, so one like "1" would garble every message.
 SHORTEST_SECRET = 6
@@ -110,7 +120,8 @@ def main() -> None:
     params = module.params
     definition = None if params["definition"] is None else take_definition(module)
     command = "apply" if params["state"] == "present" else "delete"
-    options = ["--prune"] * (params["prune"] and command == "apply")
+    options = [f"--{name}" for name in ("prune", "adopt") if params[name] and command == "apply"]
+    options += ["--remove-all-storage"] * (params["remove_all_storage"] and (params["prune"] or command == "delete"))
     if definition is None:
         finish(module, Vnpu(module).change(command, *options, subject=params["path"]))
     else:

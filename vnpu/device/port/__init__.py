@@ -5,15 +5,18 @@ maps the window and the guest's RAM, and reaches workers as an ordinary client.
 """
 
 import contextlib
+import functools
+import logging
 import os
 import select
 import socket
+import struct
 from collections.abc import Callable
 from pathlib import Path
 
 from vnpu.device.port.errands import Errands
 from vnpu.device.port.guest_session import Backing
-from vnpu.device.port.ivshmem import IvshmemLink
+from vnpu.device.port.ivshmem import IvshmemLink, turn_away
 from vnpu.device.port.tenancy import Tenancy
 from vnpu.device.port.vfio_user import VfioUserLink
 from vnpu.host import daemons
@@ -22,12 +25,21 @@ from vnpu.model import transports
 from vnpu.wire import sockets
 from vnpu.wire.window import Identity
 
+log = logging.getLogger(__name__)
+_CREDENTIALS = struct.Struct("iII")
+
 
 class Port:
     def __init__(
-        self, listener: socket.socket, identity: Identity, tenancy: Tenancy, transport: str, pci_id: str
+        self,
+        listener: socket.socket,
+        identity: Identity,
+        tenancy: Tenancy,
+        transport: str,
+        pci_id: str,
+        admits: Callable[[socket.socket], bool] = lambda _: True,
     ) -> None:
-        self._listener, self._identity = listener, identity
+        self._listener, self._identity, self._admits = listener, identity, admits
         self._transport, self._pci_id = transport, transports.parse_pci_id(pci_id)
         self._connected: tuple[socket.socket, IvshmemLink | VfioUserLink] | None = None
         self._unfinished = False
@@ -57,8 +69,11 @@ class Port:
         except OSError:
             return
         qemu.setblocking(False)
-        if self._connected is not None and not _has_hung_up(self._connected[0]):
-            qemu.close()  # A slice has one guest; a second QEMU must not take it from the first.
+        if not self._admits(qemu) or (self._connected is not None and not _has_hung_up(self._connected[0])):
+            log.warning("The slice '%s' turned away a QEMU that is not its own VM's.", self._identity.name)
+            if self._transport == transports.IVSHMEM:
+                turn_away(qemu)
+            qemu.close()
             return
         self.disconnect()
         link: IvshmemLink | VfioUserLink
@@ -76,13 +91,24 @@ def _has_hung_up(qemu: socket.socket) -> bool:
     return bool(hang_up.poll(0))
 
 
+def _is_owner(folder: Path, qemu: socket.socket) -> bool:
+    """A stale or cloned domain names this socket too, and runs as the same user. libvirt gives each QEMU its UUID."""
+    pid, _, _ = _CREDENTIALS.unpack(qemu.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    try:
+        owner = (folder / transports.OWNER_FILE).read_bytes()
+        return not owner or b"\0-uuid\0%s\0" % owner in Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return False
+
+
 def main(folder: str, owner: str, card_folder: str, slices: str, memory: str, transport: str, pci_id: str) -> None:
     def prepare(cleanup: contextlib.ExitStack) -> Callable[[], None]:
         name, path = Path(folder).name, Path(folder, transports.SOCKETS[transport])
         listener = sockets.listen(path, 0o600)
         os.chown(path, int(owner), -1)
         tenancy = Tenancy(name, Path(card_folder), Path(slices))
-        port = Port(listener, Identity(name, int(memory)), tenancy, transport, pci_id)
+        admits = functools.partial(_is_owner, Path(folder))
+        port = Port(listener, Identity(name, int(memory)), tenancy, transport, pci_id, admits)
         cleanup.callback(port.disconnect)
         return port.step
 

@@ -14,6 +14,12 @@ _SHARED_MEMORY = -1
 _PORT_PEER, _GUEST_PEER = 0, 1  # The doorbell's value, 0, names the port.
 
 
+def turn_away(qemu: socket.socket) -> None:
+    """QEMU reads for ever from a server that only hangs up. A version that it does not know ends it."""
+    with contextlib.suppress(OSError):
+        qemu.send(struct.pack("<q", -1), socket.MSG_NOSIGNAL)
+
+
 class IvshmemLink:
     def __init__(self, qemu: socket.socket, identity: Identity, backing: Backing) -> None:
         """Hand QEMU a zeroed window at once: it hangs for as long as the server is silent."""
