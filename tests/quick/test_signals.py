@@ -133,7 +133,8 @@ def test_an_interrupt_that_int_replaces_with_its_own_error_comes_again():
             signal.setitimer(signal.ITIMER_REAL, 0.001)
             while signal.getitimer(signal.ITIMER_REAL)[0]:
                 sysfs.number("empty")
-            time.sleep(10)
+            for _ in range(1000):  # A signal that comes just before a sleep is handled only after it.
+                time.sleep(0.01)
             sys.exit("It went on.")
 
         for _ in range(200):

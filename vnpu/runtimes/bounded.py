@@ -4,8 +4,9 @@ Its bindings wait in C, for ever, and Python handles no signal until they return
 can be left behind.
 """
 
+import _thread
 import functools
-import threading
+import queue
 from collections.abc import Callable
 from typing import Any
 
@@ -18,23 +19,27 @@ _LOCAL = ("name", "UUIDString", "ID")  # These ask no daemon.
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Any:
-    outcome: dict[str, Any] = {}
+    outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
     def work() -> None:
         try:
-            outcome["result"] = function(*arguments)
+            outcome.put((function(*arguments), None))
         except BaseException as error:
-            outcome["error"] = error
+            outcome.put((None, error))
 
-    limit, worker = TIMEOUT * (_SLOWER_BY if function.__name__ in _SLOW else 1), threading.Thread(None, work)
-    worker.daemon = True
-    worker.start()
-    worker.join(limit)
-    if "error" in outcome:
-        raise outcome.pop("error")
-    if "result" not in outcome:
-        raise NotReady(f"libvirt has not answered `{function.__name__}` in {limit:g} s. See its log, or restart it.")
-    return _wrapped(outcome["result"])
+    limit = TIMEOUT * (_SLOWER_BY if function.__name__ in _SLOW else 1)
+    _thread.start_new_thread(work, ())  # A threading.Thread has a finalizer, in which Python would lose a Ctrl-C.
+    try:
+        result, error = outcome.get(timeout=limit)
+    except queue.Empty:
+        message = f"libvirt has not answered `{function.__name__}` in {limit:g} s. See its log, or restart it."
+        raise NotReady(message) from None
+    try:
+        if error:
+            raise error
+    finally:
+        del error  # A cycle through this frame would keep the connection open.
+    return _wrapped(result)
 
 
 def _wrapped(value: Any) -> Any:
