@@ -288,7 +288,7 @@ def _spec_options(spec: ContainerSpec) -> list[str]:
     lines, others = _split_environment(spec.env)
     return [
         *([f"--network={network}"] if network else []),
-        *["--env-file=/dev/stdin"] * bool(lines),
+        *["--env-file=/proc/self/fd/0"] * bool(lines),  # A guest without udev has no /dev/stdin.
         *(f"--env={name}" for name in others),
         *(f"--volume={v.source}:{v.target}:{'ro' if v.read_only else 'rw'}" for v in spec.volumes),
         *(f"--publish={port}" for port in spec.ports),
