@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -170,7 +171,9 @@ def has_finished(row: dict[str, Any]) -> bool:
         return False
     since, own = f"--since={row['StartedAt'] - 1}", f"--filter=container={row['Id']}"
     events = _podman("events", "--stream=false", since, own, "--format={{.Status}}", check=False).stdout.split()
-    return [event for event in events if event in ("start", "stop", "kill")][-1:] in ([], ["start"])
+    last_run = list(itertools.takewhile(lambda event: event != "start", reversed(events)))
+    # podman 4.3 often loses the event of a `stop`, which then shows only by its own, second, clean-up.
+    return not {"stop", "kill"} & set(last_run) and last_run.count("cleanup") < 2
 
 
 def exec_in_foreground(spec: ContainerSpec, attachments: Sequence[Attachment]) -> NoReturn:
