@@ -57,6 +57,7 @@ class ThrowawayRoot:
         self._offer_package()
         # What this machine has of vnpu must not pass for the role's work.
         self.shell("rm -rf /opt/vnpu* /usr/local/bin/vnpu /etc/vnpu /etc/default/grub.d /etc/systemd/system/vnpu-*")
+        self.shell("rm -rf /var/lib/vnpu")
 
     def apply(self, role, variables, *flags, tasks="main", status=0):
         include = {"ansible.builtin.include_role": {"name": f"vnpu.vnpu.{role}", "tasks_from": tasks}}
