@@ -223,7 +223,7 @@ def test_what_was_not_reset_goes_to_no_other_tenant_until_it_is(rig, how, fault)
     rig.domain("first"), rig.domain("second")
     rig.run("attach-slice", "first", "a")
     if fault == "fails":
-        rig.kernel.failures["reset"] = errno.ENOTTY
+        rig.kernel.failures["reset"] = errno.EIO
     else:
         (rig.kernel.folder(function) / "reset").unlink()
     rig.run("detach-slice", "first", "a")
@@ -235,6 +235,20 @@ def test_what_was_not_reset_goes_to_no_other_tenant_until_it_is(rig, how, fault)
         rig.kernel.failures.clear()
     assert rig.json("card-enable", CARD)["changed"]
     rig.run("attach-slice", "second", "a")
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_function_whose_reset_turns_out_to_be_none_is_reset_with_its_bus(rig, is_alone):
+    """As the lab's kernel answers for the first function of two."""
+    rig.kernel.add("0000:00:01.0", "pcieport", kind=0x060400)
+    rig.kernel.add(CARD, group=1, behind=["0000:00:01.0"])
+    rig.kernel.add(
+        AUDIO if is_alone else "0000:01:01.0", group=1 if is_alone else 2, kind=0x040300, behind=["0000:00:01.0"]
+    )
+    rig.kernel.failures["reset"] = errno.ENOTTY
+    rig.give()
+    rig.run("delete", rig.folder / "spec.yaml")
+    assert rig.json("card-info", CARD)["state"] == ("available" if is_alone else "unavailable")
 
 
 @pytest.mark.parametrize("one_group", [False, True])

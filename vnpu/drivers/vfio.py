@@ -1,5 +1,6 @@
 """Binding a PCI function to VFIO, resetting it between tenants, and giving it back to its own driver."""
 
+import errno
 import logging
 from pathlib import Path
 from typing import Any
@@ -126,14 +127,25 @@ def _has_a_bus_to_itself(folder: Path) -> bool:
     return bool(parse_address(bridge.name)) and all(is_vfio(_driver(one)) for one in siblings)
 
 
-def reset(root: Path, address: str) -> None:
-    """Raises if the kernel tries and fails."""
-    folder = root / "bus/pci/devices" / address
-    if _can_be_reset(folder):
-        try:
+def _reset_by_itself(folder: Path) -> bool:
+    """False if it has no reset of its own. A card's first function seems to have one, being found before the rest."""
+    try:
+        if _can_be_reset(folder):
             kernel.write(folder / "reset", 1)
-        except OSError as error:
-            raise NotReady(f"The kernel cannot reset {address}: {error.strerror}. See `dmesg`, or reboot.") from error
+            return True
+    except OSError as error:
+        if error.errno != errno.ENOTTY:
+            raise NotReady(
+                f"The kernel cannot reset {folder.name}: {error.strerror}. See `dmesg`, or reboot."
+            ) from None
+    return False
+
+
+def reset(root: Path, address: str, on_trust: bool = False) -> None:
+    """Raises if the kernel tries and fails. One that cannot be reset keeps its mark, unless it is taken `on_trust`."""
+    folder = root / "bus/pci/devices" / address
+    if not (_reset_by_itself(folder) or _has_a_bus_to_itself(folder) or on_trust):
+        return
     if sysfs.has_failed(folder):
         raise NotReady(f"{address} did not survive its reset. Try `vnpu card-enable {address}`, or reboot.")
     resets.mark(root, address, None)
@@ -146,8 +158,7 @@ def _reset(args: Args, _: None = None) -> None:
         folder = device_folder(args, address)
         if is_vfio(_driver(folder)) and not device_nodes.user_of(root, address):
             try:
-                if _can_be_reset(folder) or _has_a_bus_to_itself(folder):
-                    reset(root, address)
+                reset(root, address)
             except NotReady as error:
                 log.warning("%s", error)
         if tenant := resets.last_tenants(root).get(address):

@@ -143,7 +143,7 @@ def _reset_again(manager: Manager, address: str) -> bool:
     own = {address, *vfs_in(root / "bus/pci/devices" / address)} & manager.unreset_functions().keys()
     for function in own:
         device_nodes.check_unused(root, function)
-        vfio.reset(root, function)
+        vfio.reset(root, function, on_trust=True)
     return bool(own)
 
 
