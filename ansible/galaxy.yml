@@ -1,7 +1,7 @@
 ---
 namespace: vnpu
 name: vnpu
-version: 0.1.0
+version: 0.2.0
 readme: README.md
 description: Split a host's accelerators with vnpu, and hand the slices to VMs and containers
 authors:

@@ -22,11 +22,11 @@ def main() -> None:
             host = Host(state_dir=folder)
             host.apply(spec)
             cleanup.callback(host.delete, spec)
-            assert [one.state for one in host.slices()] == ["available"] * count
+            assert [report.state for report in host.slices()] == ["available"] * count
             commands.append((Path(sys.executable).with_name("vnpu"), "--state-dir", folder, "slice-list"))
         for title, options in {"slice-list": (), "slice-list --json": ("--json",)}.items():
-            one, many = medians(*(process(*map(str, command), *options) for command in commands))
-            print(f"{title}: {MANY:,} slices take {many / one:.2f} times as long as one ({many:.3f} s, {one:.3f} s)")
+            few, many = medians(*(process(*map(str, command), *options) for command in commands))
+            print(f"{title}: {MANY:,} slices take {many / few:.2f} times as long as one ({many:.3f} s, {few:.3f} s)")
 
 
 if __name__ == "__main__":

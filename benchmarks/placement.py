@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from vnpu.drivers import DRIVERS
-from vnpu.host.machine import default_uri, find_layout
-from vnpu.model.host import Host, Hypervisor
-from vnpu.model.spec import CardSpec, SliceSpec, Spec, VmSpec
-from vnpu.model.topology import Cache, Node, Topology
+from vnpu.linux.machine import default_uri, find_layout
 from vnpu.planner import plan_apply
+from vnpu.types.host import Host, Hypervisor
+from vnpu.types.spec import CardSpec, SliceSpec, Spec, VmSpec
+from vnpu.types.topology import Cache, Node, Topology
 
 ROUNDS = 15
 NODES, CORES, CARDS = 8, 32, 16  # With two threads in a core, 512 CPUs.
@@ -44,13 +44,15 @@ def large_host(folder: Path) -> Host:
     homes = [tuple(sorted(cpu for core in cores[n * CORES : (n + 1) * CORES] for cpu in core)) for n in range(NODES)]
     nodes = tuple(Node(number, cpus, 256 << 30) for number, cpus in enumerate(homes))
     topology = Topology("x86_64", cores, nodes, caches=tuple(Cache(3, 64 << 20, cpus) for cpus in homes))
-    host = Host(find_layout(folder), topology, (), {}, Hypervisor(default_uri(), True, (0, 0)))
+    host = Host(find_layout(folder), DRIVERS, topology, (), {}, Hypervisor(default_uri(), True, (0, 0)))
     cards = [CardSpec(f"npu{n}", cores[n * total // CARDS], 64 << 30, max_instances=1000) for n in range(CARDS)]
     return applied(host, Spec(cards=tuple(cards)))
 
 
 def applied(host: Host, spec: Spec) -> Host:
-    return replace(host, resources=host.resources | {one.key: one for one in plan_apply(host, DRIVERS, spec).create})
+    return replace(
+        host, resources=host.resources | {resource.key: resource for resource in plan_apply(host, spec).create}
+    )
 
 
 def planning(host: Host, count: int) -> tuple[Callable[[], object], Callable[[], object]]:
@@ -59,7 +61,7 @@ def planning(host: Host, count: int) -> tuple[Callable[[], object], Callable[[],
     wanted = tuple(SliceSpec(f"v{n}", share=300) for n in range(4))
     vm = Spec(vms=(VmSpec("v", 32, 64 << 30, "dedicated", slices=wanted),))
     crowded = applied(host, slices)
-    return lambda: plan_apply(host, DRIVERS, slices), lambda: plan_apply(crowded, DRIVERS, vm)
+    return lambda: plan_apply(host, slices), lambda: plan_apply(crowded, vm)
 
 
 def main() -> None:

@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 from benchmarks.placement import process
-from vnpu.host.machine import find_layout
+from vnpu.linux.machine import find_layout
 from vnpu.manager.target import Target
-from vnpu.provision.images import ensure
+from vnpu.tools.images import ensure
 
 COUNT = 8
 
@@ -38,7 +38,7 @@ def _measure(with_slices: bool) -> tuple[float, float]:
             seconds("image-create", "guest", "--file", images.image, *boot)
             seconds("flavor-create", "small", "--ram", 512, *["--property", "vnpu:template=eighth"] * with_slices)
             create = "server-create", "--here", "--image", "guest", "--flavor", "small", "--wait"
-            in_turn = sum(seconds(*create, one) for one in names)
+            in_turn = sum(seconds(*create, name) for name in names)
             seconds("server-delete", "--here", *names)
             return seconds(*create, name, "--count", COUNT), in_turn
         finally:

@@ -13,10 +13,12 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 from tests.support.machine import sandboxed_host  # noqa: E402
 from tests.support.rig import Rig  # noqa: E402
-from vnpu.host.machine import find_layout  # noqa: E402
-from vnpu.provision.images import ensure  # noqa: E402
+from vnpu.linux.machine import find_layout  # noqa: E402
+from vnpu.tools.images import ensure  # noqa: E402
 
-SLOW_TIERS = {"demo": 900, "guest": 900, "vm": 900, "fleet": 900, "kvm": 3600}  # Seconds for a test.
+# Each tier's marker, with the seconds that one of its tests may take. A test that has none of them is `quick`.
+TIERS = {"demo": 900, "guest": 900, "vm": 900, "fleet": 900, "kvm": 3600, "long": 120, "vfio_user": 120, "gpu": 120}
+collect_ignore = ["lab/inside"]  # They run in the lab's VM.
 
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -25,13 +27,18 @@ settings.register_profile("long", settings.get_profile("quick"), max_examples=20
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    # Shared guests run until the session ends, and would take a CPU from any guest booted after them.
-    items.sort(key=lambda item: item.path.parent.name == "guest" or "vms" in item.fixturenames)
-    items.sort(key=lambda item: item.get_closest_marker("last") is not None)
     for item in items:
-        if item.path.parent.name in SLOW_TIERS and item.get_closest_marker("timeout") is None:
-            item.add_marker(pytest.mark.timeout(SLOW_TIERS[item.path.parent.name]))
+        limits = [seconds for tier, seconds in TIERS.items() if item.get_closest_marker(tier)]
+        if not limits:
+            item.add_marker("quick")
+        elif item.get_closest_marker("timeout") is None:
+            item.add_marker(pytest.mark.timeout(max(limits)))
+    yield  # -m chooses among them, and they are shuffled.
+    # Shared guests run until the session ends, and would take a CPU from any guest booted after them.
+    items.sort(key=lambda item: bool(item.get_closest_marker("guest")) or "vms" in item.fixturenames)
+    items.sort(key=lambda item: item.get_closest_marker("last") is not None)
 
 
 @pytest.fixture(scope="session")
@@ -42,14 +49,14 @@ def images():
 @pytest.fixture
 def host():
     """A state folder of its own, checked for leaks afterwards."""
-    with sandboxed_host() as one:
-        yield one
+    with sandboxed_host() as item:
+        yield item
 
 
 @pytest.fixture(scope="module")
 def shared_host():
-    with sandboxed_host() as one:
-        yield one
+    with sandboxed_host() as item:
+        yield item
 
 
 @pytest.fixture(autouse=True)

@@ -3,4 +3,4 @@
 Public Python API: `vnpu.api` and `vnpu.runtime`. Every other module is internal and may change between releases.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

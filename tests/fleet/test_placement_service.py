@@ -10,7 +10,7 @@ from tests.support.hosts import private_lan
 from tests.support.machine import CHECKOUT, card_spec, eventually
 from tests.support.placement_service import Service
 
-pytestmark = pytest.mark.timeout(240)
+pytestmark = [pytest.mark.fleet, pytest.mark.timeout(240)]
 CREATE = "server-create", "--image", "blank", "--flavor"
 # A host waits here while it makes a disk, for as long as a test wants.
 HELD_UP_QEMU_IMG = """#!/bin/sh

@@ -9,6 +9,7 @@ import yaml
 from tests.support.hosts import private_lan
 from tests.support.machine import card_spec, eventually
 
+pytestmark = pytest.mark.fleet
 ALPHA = "qemu+ssh://alpha/system"
 SOON_GIVES_UP = "ServerAliveInterval 1\nServerAliveCountMax 3\nConnectTimeout 3\n"
 # It says that it has begun, and leaves word of the signal that ends it.
@@ -17,8 +18,8 @@ WAITER = "trap 'echo TERM > ended; exit 9' TERM; echo begun; sleep 600 & wait"
 
 @pytest.fixture(scope="module")
 def lan():
-    with private_lan() as one:
-        desk, alpha, beta = map(one.host, ("desk", "alpha", "beta"))
+    with private_lan() as item:
+        desk, alpha, beta = map(item.host, ("desk", "alpha", "beta"))
         for host in (alpha, beta):
             host.start_sshd()
             desk.meet(host)
@@ -75,14 +76,15 @@ def test_arguments_output_and_status_arrive_unchanged(desk, alpha):
     script = 'printf "%s\\n" "$@"; head -c 3000000 /dev/zero | tr "\\0" x; echo aside >&2; exit 7'
     done = desk.run("-c", ALPHA, "exec", "a", "--", "sh", "-c", script, "sh", *words, status=7)
     assert (done.stdout, done.stderr) == ("".join(f"{word}\n" for word in words) + "x" * 3_000_000, "aside\n")
+    assert desk.run("-c", ALPHA, "exec", "a", "--", "sh", "-c", "exit 255", status=255).stdout == ""
 
 
 @pytest.mark.parametrize(
     ("known", "complaint"),
     [
-        ("", "No host key of alpha is known"),
-        ("alpha {beta}", "is not the known one"),
-        ("alpha {alpha}@revoked * {alpha}", "or it is revoked"),
+        ("", "Host key verification failed"),
+        ("alpha {beta}", "Host key verification failed"),
+        ("alpha {alpha}@revoked * {alpha}", "Host key verification failed"),
     ],
 )
 def test_a_host_whose_key_is_not_trusted_is_sent_nothing(lan, desk, alpha, known, complaint):
@@ -97,7 +99,7 @@ def test_the_users_ssh_configuration_is_honoured(desk, alpha):
     desk.sh("ssh-keygen -q -t ecdsa -N '' -f .ssh/other && mv .ssh/id_ed25519 .ssh/for_beta")
     try:
         (desk.home / ".ssh/config").write_text("Include more\n")
-        assert "accepts none of your keys" in desk.run("-c", ALPHA, "slice-list", status=5).stderr
+        assert "Permission denied" in desk.run("-c", ALPHA, "slice-list", status=5).stderr
         with (alpha.home / ".ssh/authorized_keys").open("a") as file:
             file.write((desk.home / ".ssh/other.pub").read_text())
         (desk.home / ".ssh/hashed").write_text(f"rack {key_of(alpha)}")

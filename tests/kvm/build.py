@@ -7,8 +7,8 @@ import sys
 import tomllib
 from pathlib import Path
 
-from vnpu.host.machine import find_layout
-from vnpu.provision import images, private_qemu
+from vnpu.linux.machine import find_layout
+from vnpu.tools import images, private_qemu
 
 ROOT = Path(__file__).parents[2]
 FILES = Path(__file__).with_name("image")
@@ -38,7 +38,7 @@ def image():
         options = [
             "--variant=essential",
             f"--include={SYSTEM},{OF_VNPU}",
-            *(f"--customize-hook={one}" for one in hooks),
+            *(f"--customize-hook={hook}" for hook in hooks),
         ]
         images.unpack(work / "tree", options, SUITE, images.mirror())
         shutil.rmtree(files)
@@ -55,7 +55,7 @@ def _download_python_packages(folder):
     platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(17, 42)] + [
         "--platform=manylinux2014_x86_64"
     ]
-    wheels = [one for one in needed if not one.startswith("libvirt-python")]
+    wheels = [item for item in needed if not item.startswith("libvirt-python")]
     options = [f"--python-version={PYTHON}", "--only-binary=:all:", *platforms, "-r", ROOT / "tests/pins/build.in"]
     subprocess.run([*download, *options, *wheels], check=True)
     subprocess.run([*download, "--no-deps", "--no-binary=:all:", "--no-build-isolation", "libvirt-python"], check=True)

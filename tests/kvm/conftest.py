@@ -11,7 +11,7 @@ import yaml
 
 from tests.kvm.machine import CHECKOUT, VNPU, KvmHost
 from tests.support import workloads
-from vnpu.provision.images import Images
+from vnpu.tools.images import Images
 
 
 @pytest.fixture(scope="session")

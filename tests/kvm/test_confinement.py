@@ -7,6 +7,7 @@ import pytest
 from tests.kvm.machine import CHECKOUT
 from tests.support.workloads import classified
 
+pytestmark = pytest.mark.kvm
 MAY_CONNECT = """
 import json, sys
 def may_connect(profile, path):
@@ -48,6 +49,6 @@ def test_hot_plug(host, vms, vm):
 
 def test_the_profile_for_bubblewrap_compiles(host):
     compiled = host.root(
-        f"apparmor_parser --skip-kernel-load --skip-cache --names {CHECKOUT}/vnpu/provision/rules/vnpu-bwrap"
+        f"apparmor_parser --skip-kernel-load --skip-cache --names {CHECKOUT}/vnpu/tools/rules/vnpu-bwrap"
     )
     assert compiled == "vnpu-bwrap\n"

@@ -2,9 +2,12 @@
 
 import json
 
+import pytest
+
 from tests.kvm.machine import VNPU
 from tests.support.installed import MODES
 
+pytestmark = pytest.mark.kvm
 DEMO_VMS = ("sliced", "whole")
 
 
@@ -33,7 +36,7 @@ def test_the_four_modes_by_vfio_user_under_sudo_and_confined(host):
 
 def test_doctor_finds_nothing_for_root_or_the_user(host):
     for findings in (host.json("doctor"), json.loads(host.user(f"{VNPU} doctor --json"))):
-        assert [one for one in findings if one["status"] != "ok"] == []
+        assert [finding for finding in findings if finding["status"] != "ok"] == []
 
 
 def test_an_engine_that_cannot_be_imported_fails_doctor_and_card_create(host):
@@ -44,6 +47,6 @@ def test_an_engine_that_cannot_be_imported_fails_doctor_and_card_create(host):
         refusal = host.root(f"{VNPU} --state-dir /srv/other card-create broken --cpus 2 --memory 1GiB 2>&1", status=5)
     finally:
         host.root(f"umount --lazy {library}")
-    (engine,) = (one for one in findings if one["check"] == "engine")
+    (engine,) = (finding for finding in findings if finding["check"] == "engine")
     assert engine["status"] == "fail" and "libstdc++" in engine["detail"] and "libstdc++" in refusal
     assert host.root("find /etc/systemd /sys/fs/cgroup -name 'vnpu-card-broken*'") == ""

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-AGENT = "/opt/vnpu/lib/vnpu/agent"
+pytestmark = pytest.mark.kvm
+AGENT = "/opt/vnpu/lib/vnpu/guest"
 TIME_OUT = 5  # What a call would wait, in seconds, for an interrupt that never comes.
 ADDRESS = "_INTERRUPT_ADDRESS = 0xFEE00000"
 FAULTS = {

@@ -6,11 +6,12 @@ import subprocess
 
 import pytest
 
-from vnpu.host import tools
-from vnpu.host.machine import find_layout
-from vnpu.provision import images
-from vnpu.provision.security_rules import SELINUX_MODULE
+from vnpu.linux import tools
+from vnpu.linux.machine import find_layout
+from vnpu.tools import images
+from vnpu.tools.security_rules import SELINUX_MODULE
 
+pytestmark = pytest.mark.kvm
 SUITE = "bookworm"  # Newer tools read an older policy, and not the other way round.
 OF_RED_HAT = "(type container_t) (type svirt_tcg_t) (type unconfined_service_t)"  # Debian's policy lacks these.
 MODULES = "usr/share/selinux/default"
@@ -31,7 +32,7 @@ def policy(tmp_path_factory):
     modules = (images.cached(find_layout().cache, "selinux", [SUITE], unpack) / "modules").glob("*.pp.bz2")
     (root / "red_hat.cil").write_text(OF_RED_HAT)
     options = ["--path", root, "--store", "default", "--noreload"]
-    tools.run("semodule", *options, *(f"--install={one}" for one in (*modules, root / "red_hat.cil", SELINUX_MODULE)))
+    tools.run("semodule", *options, *(f"--install={item}" for item in (*modules, root / "red_hat.cil", SELINUX_MODULE)))
     return root / "etc/selinux/default"
 
 
@@ -45,7 +46,9 @@ def search(policy, *query):
 )
 def test_each_tenant_reaches_only_its_kind_of_socket(policy, domain, may_write):
     types = ("vnpu_runtime_t", "vnpu_port_t", "vnpu_slice_t")
-    allowed = [one for one in types if search(policy, "-A", "-s", domain, "-t", one, "-c", "sock_file", "-p", "write")]
+    allowed = [
+        item for item in types if search(policy, "-A", "-s", domain, "-t", item, "-c", "sock_file", "-p", "write")
+    ]
     assert allowed == [may_write] * bool(may_write)
 
 

@@ -8,6 +8,7 @@ from tests.kvm.machine import CHECKOUT, VNPU
 from tests.support.machine import eventually
 from tests.support.workloads import classified
 
+pytestmark = pytest.mark.kvm
 PYTHON = f"{CHECKOUT}/.venv/bin/python"
 AGENT_CALL = """
 import base64, json, sys, time, libvirt, libvirt_qemu

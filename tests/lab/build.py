@@ -3,8 +3,8 @@
 import shlex
 from pathlib import Path
 
-from vnpu.host.machine import find_layout
-from vnpu.provision import images
+from vnpu.linux.machine import find_layout
+from vnpu.tools import images
 
 FILES = Path(__file__).with_name("image")
 PACKAGES = (

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.lab import build
 from tests.support.emulated_host import EmulatedHost
-from vnpu.runtimes import guest_package
+from vnpu.guest import guest_package
 
 FOUR_VFS = "sriov_max_vfs=4,sriov_vq_flexible=8,sriov_vi_flexible=4,max_ioqpairs=12,msix_qsize=10"
 HARDWARE = f"""

@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.support.fake_kernel import FakeKernel
 from tests.support.machine import CHECKOUT
 from vnpu.cli.main import main
-from vnpu.host import kernel
+from vnpu.linux import kernel
 
 
 class ResumedKernel(FakeKernel):

@@ -123,4 +123,4 @@ def throwaway_root(ansible, folder):
 
 
 def reboot_notice(outcomes):
-    return next((one["msg"] for one in outcomes if one["task"] == "Say that a reboot is needed"), None)
+    return next((outcome["msg"] for outcome in outcomes if outcome["task"] == "Say that a reboot is needed"), None)

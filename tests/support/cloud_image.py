@@ -6,9 +6,9 @@ import struct
 import subprocess
 from pathlib import Path
 
-from vnpu.host import tools
-from vnpu.host.machine import find_layout
-from vnpu.provision import images
+from vnpu.linux import tools
+from vnpu.linux.machine import find_layout
+from vnpu.tools import images
 
 # Debian's image has no numpy. This one does, since its guests cannot reach a mirror.
 PACKAGES = (

@@ -10,11 +10,12 @@ import itertools
 import os
 import signal
 import sys
-from dataclasses import replace
+import threading
 
+import vnpu.manager  # noqa: F401  It brings every kind of step.
 from vnpu.cli.main import main
 from vnpu.ledger.journal import Journal
-from vnpu.manager.core import ACTIONS
+from vnpu.types.plan import STEP_TYPES
 
 point, passed = int(sys.argv[1]), itertools.count()
 
@@ -33,8 +34,27 @@ def between_boundaries(function):
     return wrapped
 
 
-for name, action in ACTIONS.items():
-    parts = {part: getattr(action, part) for part in ("do", "undo", "leave")}
-    ACTIONS[name] = replace(action, **{part: between_boundaries(one) for part, one in parts.items() if one})
+def wrap_steps(wrapper):
+    """Only the journal's own calls: a step may call its other methods."""
+    inside = threading.local()
+
+    def outermost(method):
+        def call(*arguments, **options):
+            if getattr(inside, "now", False):
+                return method(*arguments, **options)
+            inside.now = True
+            try:
+                return wrapper(method)(*arguments)
+            finally:
+                inside.now = False
+
+        return call
+
+    methods = [(kind, name, getattr(kind, name)) for kind in STEP_TYPES.values() for name in ("do", "undo", "delete")]
+    for kind, name, method in methods:
+        setattr(kind, name, outermost(method))
+
+
+wrap_steps(between_boundaries)
 Journal._commit = between_boundaries(Journal._commit)
 main(*sys.argv[2:])

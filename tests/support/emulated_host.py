@@ -7,9 +7,9 @@ import subprocess
 import sys
 import time
 
-from vnpu.host.machine import find_layout
-from vnpu.provision import private_qemu
-from vnpu.provision.images import KERNEL_OPTIONS
+from vnpu.linux.machine import find_layout
+from vnpu.tools import private_qemu
+from vnpu.tools.images import KERNEL_OPTIONS
 
 BOOT_TIMEOUT = 180
 DEVICES = """

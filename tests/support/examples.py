@@ -3,7 +3,7 @@
 from tests.support import sysfs_tree
 from tests.support.imagined import HOST, built, plan, xml_of
 from tests.support.machine import CHECKOUT
-from vnpu.host.spec_file import load_spec
+from vnpu.config.spec_file import load_spec
 
 EXAMPLES = sorted((CHECKOUT / "domains").glob("*.yaml"))
 
@@ -14,5 +14,5 @@ def host_for(example):
 
 
 if __name__ == "__main__":
-    for one in EXAMPLES:
-        one.with_suffix(".xml").write_text(xml_of(plan(load_spec(one), host_for(one))))
+    for item in EXAMPLES:
+        item.with_suffix(".xml").write_text(xml_of(plan(load_spec(item), host_for(item))))

@@ -96,7 +96,7 @@ class FakeKernel(Tree):
 
     def _count(self, parent):
         types, totals = self.mdev_parents[parent]
-        made = [one.parents[1].name for one in parent.glob("mdev_supported_types/*/devices/*")]
+        made = [path.parents[1].name for path in parent.glob("mdev_supported_types/*/devices/*")]
         left = {key: total - sum(types[name][1].get(key, 0) for name in made) for key, total in totals.items()}
         for name, (description, uses) in types.items():
             room = min(left[key] // count for key, count in uses.items() if count)

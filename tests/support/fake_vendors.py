@@ -1,4 +1,4 @@
-"""Stand-ins for npu-smi and nvidia-smi, which print the layouts of the real tools."""
+"""A stand-in for npu-smi, which prints the layouts of the real tool."""
 
 import subprocess
 
@@ -104,56 +104,3 @@ class NpuSmi:
     def set_destroy_vnpu(self, options):
         del self.vnpus[int(options["-v"])]
         return OK
-
-
-class NvidiaSmi:
-    """One GPU with MIG."""
-
-    PROFILES = (
-        ("1g.10gb", 19, 7, range(7), 1),
-        ("2g.20gb", 14, 3, (0, 2, 4), 2),
-        ("3g.40gb", 9, 2, (0, 4), 4),
-        ("4g.40gb", 5, 1, (0,), 4),
-        ("7g.80gb", 0, 1, (0,), 8),
-    )
-
-    def __init__(self, address, mig="Enabled"):
-        self.address, self.mig, self.instances, self.changes = address, mig, {}, []
-
-    def __call__(self, *arguments):
-        sizes = {number: size for _, number, _, _, size in self.PROFILES}
-        if arguments[0].startswith("--query-gpu"):
-            return answer(f"0, 0000{self.address.upper()}, 81559, {self.mig}\n")
-        if "-lgip" in arguments:
-            return answer(
-                "".join(
-                    f"| 0 MIG {name} {n} {most}/{most} {size * 9.75} No 1 1 0 |\n"
-                    for name, n, most, _, size in self.PROFILES
-                )
-            )
-        if "-lgipp" in arguments:
-            places = ((n, ",".join(map(str, starts)), size) for _, n, _, starts, size in self.PROFILES)
-            return answer(
-                "".join(f"GPU 0 Profile ID {n} Placements: {{{starts}}}:{size}\n" for n, starts, size in places)
-            )
-        if "-lgi" in arguments:
-            rows = "".join(
-                f"| 0 MIG x {profile} {start + 1} {start}:{sizes[profile]} |\n"
-                for start, profile in self.instances.items()
-            )
-            return answer(rows) if rows else answer("No GPU instances found: Not Found", 6)
-        if "-mig" in arguments:
-            self.mig = "Enabled"
-        elif "-cgi" in arguments:
-            profile, start = map(int, arguments[arguments.index("-cgi") + 1].split(":"))
-            if any(
-                start < other + sizes[made] and other < start + sizes[profile] for other, made in self.instances.items()
-            ):
-                return answer("Insufficient Resources", 15)
-            self.instances[start] = profile
-        elif "-dgi" in arguments:
-            del self.instances[int(arguments[arguments.index("-gi") + 1]) - 1]
-        elif "-dci" not in arguments:
-            return answer("Not supported", 3)
-        self.changes.append(arguments)
-        return answer("")

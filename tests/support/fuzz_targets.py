@@ -15,14 +15,14 @@ if __name__ == "__main__":
     import atheris
 
     with atheris.instrument_imports(include=["vnpu"]):
-        import vnpu.device.port  # noqa: F401
+        import vnpu.card.port  # noqa: F401
 
 from tests.support.played_qemu import framed
-from vnpu.device.port.errands import Errands
-from vnpu.device.port.guest_session import Backing
-from vnpu.device.port.vfio_user import VfioUserLink
-from vnpu.host.loop import Loop
-from vnpu.model.errors import ProtocolError
+from vnpu.card.port.background import BackgroundCalls
+from vnpu.card.port.guest_session import Backing
+from vnpu.card.port.vfio_user import VfioUserLink
+from vnpu.linux.loop import Loop
+from vnpu.types.errors import ProtocolError
 from vnpu.wire.messages import Receiver
 from vnpu.wire.ring import HEADER_SIZE, Queue, ScatteredQueue, Side, relay
 from vnpu.wire.window import Identity
@@ -42,7 +42,7 @@ class _NoCard:
 def _backing_and_ram():
     loop, ram = Loop(), os.memfd_create("ram")
     os.ftruncate(ram, 1 << 16)
-    return Backing(_NoCard(), loop, Errands(loop)), ram
+    return Backing(_NoCard(), loop, BackgroundCalls(loop)), ram
 
 
 def _records(data):
@@ -79,7 +79,7 @@ def _serve(link, port, backing):
         if not link.hear():
             return False
         link.function.pump()
-        while not backing.errands.are_done:
+        while not backing.background.are_done:
             backing.loop.step()
     return True
 

@@ -49,7 +49,7 @@ class Host:
         self.folder, self._lan = lan.folder / name, lan
         self.home = self.folder / "home"
         (self.home / ".ssh").mkdir(parents=True)
-        (self.folder / "hosts").write_text("".join(f"{at} {one}\n" for one, at in ADDRESSES.items()))
+        (self.folder / "hosts").write_text("".join(f"{at} {item}\n" for item, at in ADDRESSES.items()))
         self.environment = {"PATH": PATH, "HOME": str(self.home), "LC_ALL": "C.UTF-8"}
         self.environment |= {"VNPU_STATE_DIR": f"{self.folder}/state", "VNPU_SETTINGS": f"{self.folder}/settings.yaml"}
         self.configure()

@@ -8,16 +8,16 @@ from pathlib import Path
 import yaml
 from lxml import etree
 
+from vnpu.config.spec_file import load_spec
 from vnpu.drivers import DRIVERS
-from vnpu.host.spec_file import load_spec
-from vnpu.host.sysfs import read_topology
-from vnpu.model.domain import Domain
-from vnpu.model.host import Host, Hypervisor
-from vnpu.model.layout import Layout
-from vnpu.model.settings import Settings
-from vnpu.model.topology import Node, Topology
+from vnpu.libvirt.domxml import facts
+from vnpu.linux.sysfs import read_topology
 from vnpu.planner import plan_apply
-from vnpu.render import facts
+from vnpu.types.domain import Domain
+from vnpu.types.host import Host, Hypervisor
+from vnpu.types.layout import Layout
+from vnpu.types.settings import Settings
+from vnpu.types.topology import Node, Topology
 
 LAYOUT = Layout(
     state=Path("/var/lib/vnpu"),
@@ -34,7 +34,9 @@ SCHEMA = etree.RelaxNG(file="/usr/share/libvirt/schemas/domain.rng")
 
 def host_of(topology, **settings):
     cards = tuple(DRIVERS["hardware"].discover(replace(LAYOUT, sysfs=Path(os.devnull)), topology))
-    return Host(LAYOUT, topology, cards, {}, Hypervisor("qemu:///system", True, (107, 107)), Settings(**settings))
+    return Host(
+        LAYOUT, DRIVERS, topology, cards, {}, Hypervisor("qemu:///system", True, (107, 107)), Settings(**settings)
+    )
 
 
 def built(make, **settings):
@@ -54,7 +56,7 @@ def spec_of(content):
 
 
 def plan(spec, host=HOST, prune=False):
-    return plan_apply(host, DRIVERS, spec_of(spec) if isinstance(spec, dict) else spec, prune, explain=True)
+    return plan_apply(host, spec_of(spec) if isinstance(spec, dict) else spec, prune, explain=True)
 
 
 def with_domain(host, text, running=False):
@@ -67,7 +69,7 @@ def with_domain(host, text, running=False):
 
 
 def carried_out(made, host):
-    resources = host.resources | {one.key: one for one in (*made.create, *made.update)}
+    resources = host.resources | {item.key: item for item in (*made.create, *made.update)}
     for gone in made.delete:
         del resources[gone.key]
     for preview in made.previews:

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import yaml
 
-from vnpu.host.machine import default_uri, find_layout
 from vnpu.ledger.store import Ledger
+from vnpu.linux.machine import default_uri, find_layout
 from vnpu.manager import Manager
-from vnpu.model.belongings import EVERYTHING
 from vnpu.runtime import InferenceSession
+from vnpu.types.storage import EVERYTHING
 
 CARD_CPU = max(os.sched_getaffinity(0))
 CHECKOUT = Path(__file__).resolve().parents[2]

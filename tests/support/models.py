@@ -40,9 +40,9 @@ def layers(count, width):
 
 def filler():
     """Makes as many ones as it is asked for, and returns the largest."""
-    one = numpy_helper.from_array(np.ones(1, np.float32))
+    item = numpy_helper.from_array(np.ones(1, np.float32))
     nodes = [
-        helper.make_node("ConstantOfShape", ["count"], ["ones"], value=one),
+        helper.make_node("ConstantOfShape", ["count"], ["ones"], value=item),
         helper.make_node("ReduceMax", ["ones"], ["y"]),
     ]
     return build(nodes, [("count", TensorProto.INT64, [1])], [("y", FLOAT, None)]).SerializeToString()

@@ -14,8 +14,8 @@ HOSTILE = 'x"} 1\nvnpu_forged 1\n\x1b[2J<script>\\ [bold]‮'
 
 def parsed(text):
     """By a sample's name, then the values of its labels in the order of their names."""
-    samples = (one for family in text_string_to_metric_families(text) for one in family.samples)
-    return {(one.name, *(value for _, value in sorted(one.labels.items()))): one.value for one in samples}
+    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    return {(sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value for sample in samples}
 
 
 @contextlib.contextmanager

@@ -20,9 +20,9 @@ def get(path):
     headers = {"X-Auth-Token": "admin", "OpenStack-API-Version": "placement 1.36"}
     return json.load(urllib.request.urlopen(urllib.request.Request(sys.argv[1] + path, headers=headers), None, 60))
 found = {}
-for one in get("/resource_providers")["resource_providers"]:
-    path = "/resource_providers/" + one["uuid"]
-    found[one["name"]] = {part: get(f"{path}/{part}")[part] for part in ("inventories", "usages", "allocations")}
+for provider in get("/resource_providers")["resource_providers"]:
+    path = "/resource_providers/" + provider["uuid"]
+    found[provider["name"]] = {part: get(f"{path}/{part}")[part] for part in ("inventories", "usages", "allocations")}
 print(json.dumps(found))
 """
 
@@ -51,7 +51,7 @@ class Service:
         return json.loads(self._host.call(sys.executable, "-c", _USAGE, self.url).stdout)
 
     def used(self):
-        found = {name: {key: n for key, n in one["usages"].items() if n} for name, one in self.providers().items()}
+        found = {name: {key: n for key, n in row["usages"].items() if n} for name, row in self.providers().items()}
         return {name: usages for name, usages in found.items() if usages}
 
 

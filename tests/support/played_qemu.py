@@ -8,7 +8,7 @@ import socket
 import struct
 import subprocess
 
-from vnpu.agent.link import Link
+from vnpu.guest.link import Link
 from vnpu.wire import sockets
 from vnpu.wire.window import Identity
 

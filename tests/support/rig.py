@@ -6,17 +6,20 @@ import os
 import subprocess
 from pathlib import Path
 
+import pynvml
 import yaml
 from click.testing import CliRunner
 
 from tests.support import fake_vendors
 from tests.support.fake_kernel import FakeKernel
+from tests.support.fake_nvml import Nvml
+from tests.support.machine import CARD_CPU
 from vnpu.cli.main import cli
 from vnpu.drivers import device_nodes, vf_count
-from vnpu.host import device_use, kernel, resets, tools
-from vnpu.host.machine import find_layout
-from vnpu.manager import one_ledger
-from vnpu.runtimes import domains
+from vnpu.libvirt import domains
+from vnpu.linux import device_use, kernel, resets, tools
+from vnpu.linux.machine import find_layout
+from vnpu.manager import hardware_claim
 
 URI = "test:///default"
 CARD = "0000:01:00.0"
@@ -32,6 +35,7 @@ class Rig:
         )
         for made in (self.dev, self.proc):
             made.mkdir()
+        self._monkeypatch = monkeypatch
         run, find = tools.run, tools.find
         patches = {
             (kernel, "write"): self.kernel.accept,
@@ -91,10 +95,14 @@ class Rig:
     def clean_up(self):
         for domain in domains.list_all(URI):  # A traceback can keep a connection, and so these, for the next test.
             if domain.name != "test":
-                domains.stop({"uri": URI, "uuid": domain.uuid})
+                domains.stop(URI, domain.uuid)
                 if left := domains.find(URI, domain.uuid):
                     left.undefine()
-        for made in (*self.layout.cdi.glob(f"*{self.layout.id}*"), self.layout.run, one_ledger.pointer_of(self.layout)):
+        for made in (
+            *self.layout.cdi.glob(f"*{self.layout.id}*"),
+            self.layout.run,
+            hardware_claim.pointer_of(self.layout),
+        ):
             subprocess.run(["rm", "-rf", made], check=True)
         for address in resets.last_tenants(self.layout.sysfs):
             resets.mark(self.layout.sysfs, address, None)
@@ -130,9 +138,11 @@ class Rig:
             (self.dev / node).touch()
         return tool
 
-    def nvidia(self, mig="[N/A]", vfs=0):
+    def nvidia(self, mig=None, vfs=0):
         self.kernel.add(CARD, "nvidia", vfs=vfs, ids="10de:2330", kind=0x030200)
-        self.programs["nvidia-smi"] = tool = fake_vendors.NvidiaSmi(CARD, mig)
+        self.programs["NVML"] = tool = Nvml(CARD, mig)
+        self._monkeypatch.setattr(pynvml, "nvmlLib", tool)
+        self._monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
         minors = "".join(f"gpu3/gi{n}/access {n * 10}\ngpu3/gi{n}/ci0/access {n * 10 + 1}\n" for n in range(1, 9))
         self.kernel.write(self.proc / f"driver/nvidia/gpus/{CARD}", information="Device Minor: \t 3")
         self.kernel.write(self.proc / "driver/nvidia-caps", **{"mig-minors": minors})
@@ -154,3 +164,24 @@ class Rig:
         self.kernel.on_vf, self.programs[str(vf_count.NVIDIA_SCRIPT)] = on_vf, manage
         Path(vf_count.NVIDIA_SCRIPT).touch()
         self.run("card-set", CARD, "--vfs", 4)
+
+
+NVIDIA_TYPES = {f"nvidia-{n}": (f"framebuffer={16384 // n}M, max_instance={n}", {"memory": 16 // n}) for n in (2, 4, 8)}
+
+
+def nvidia_mdev(rig):
+    rig.nvidia()
+    rig.kernel.offer_mdevs(CARD, NVIDIA_TYPES, {"memory": 16})
+
+
+# For each driver: how to set a card up, its mechanism, the share to ask, and how many of those fit.
+CASES = {
+    "emulated": (lambda rig: rig.run("card-create", "npu0", "--cpus", CARD_CPU, "--memory", "1G"), "time-slice", 25, 4),
+    "whole": (lambda rig: rig.kernel.add(CARD), "passthrough", 100, 1),
+    "sriov": (lambda rig: rig.kernel.add(CARD, vfs=4, ids="8086:0001"), "sriov", 20, 4),
+    "ascend-vm": (lambda rig: rig.ascend("VM"), "mdev", 50, 2),
+    "ascend-container": (lambda rig: rig.ascend(), "vnpu", 25, 4),
+    "nvidia-mdev": (nvidia_mdev, "mdev", 20, 4),
+    "nvidia-vgpu": (lambda rig: rig.vgpu(), "vgpu", 50, 2),
+    "nvidia-mig": (lambda rig: rig.nvidia(mig=True), "mig", 40, 2),
+}

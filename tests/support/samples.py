@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.imagined import host_of
 from tests.support.machine import CHECKOUT
-from vnpu.host.sysfs import read_topology
+from vnpu.linux.sysfs import read_topology
 
 FOLDER = Path(os.environ.get("VNPU_TEST_DATA") or CHECKOUT.parent / "shared/data")
 _ABSENT = "the sample files are not here; set VNPU_TEST_DATA to their folder"

@@ -20,10 +20,10 @@ class SimulatedCard:
         self._running = set(self.leaves)
 
     def configure(self, policy, nodes):
-        self.leaves = [one.name for one in nodes if not any(other.parent == one.name for other in nodes)]
+        self.leaves = [item.name for item in nodes if not any(other.parent == item.name for other in nodes)]
         found = allowances(nodes, policy, self.places)
-        for one in nodes:
-            self.turns.put(one.name, one.parent, found[one.name])
+        for node in nodes:
+            self.turns.put(node.name, node.parent, found[node.name])
 
     def keep_busy(self, names):
         self.work = dict.fromkeys(names, float("inf"))

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from vnpu.model.units import format_cpus
+from vnpu.types.units import format_cpus
 
 GIB = 1 << 30
 

@@ -4,12 +4,12 @@ import contextlib
 import os
 
 from tests.support.machine import alive, eventually, processes_naming
-from vnpu.host import daemons
+from vnpu.linux import daemons
 from vnpu.manager.target import Target
-from vnpu.model.records import Slice
 from vnpu.tasks import runs
 from vnpu.tasks.pool import Pool
 from vnpu.tasks.task import Need, Request
+from vnpu.types.records import Slice
 
 # Notes its own pid and a child's, and exits with the status that it is sent.
 _HELD = 'sleep 1000 & echo $$ $! >> "$VNPU_TASK.pids"; read status < "$VNPU_TASK.gate"; exit $status'

@@ -8,9 +8,9 @@ import subprocess
 import numpy as np
 
 from tests.support import models
-from vnpu.host.machine import find_layout
-from vnpu.provision import private_qemu, sample_model
-from vnpu.runtimes import podman
+from vnpu.containers import podman
+from vnpu.linux.machine import find_layout
+from vnpu.tools import private_qemu, sample_model
 
 TRANSPORT = os.environ.get("VNPU_TEST_TRANSPORT", "ivshmem")
 PROGRAMS = {

@@ -6,22 +6,12 @@ Host().create_slice("a", card="npu0", template="quarter")
 """
 
 from vnpu.api.host import Host
-from vnpu.api.results import Card, Change, Outcome, Slice, Specification, Template, Topology, Usage
-from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
+from vnpu.types.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
+from vnpu.types.reports import CardReport as Card
+from vnpu.types.reports import Change, Outcome, Specification, Usage
+from vnpu.types.reports import SliceReport as Slice
+from vnpu.types.reports import SliceTopology as Topology
+from vnpu.types.reports import TemplateReport as Template
 
-__all__ = [
-    "BadInput",
-    "Card",
-    "Change",
-    "DoesNotFit",
-    "Host",
-    "NotFound",
-    "NotReady",
-    "Outcome",
-    "Slice",
-    "Specification",
-    "Template",
-    "Topology",
-    "Usage",
-    "VnpuError",
-]
+__all__ = ["Card", "Change", "Host", "Outcome", "Slice", "Specification", "Template", "Topology", "Usage"]
+__all__ += ["BadInput", "DoesNotFit", "NotFound", "NotReady", "VnpuError"]

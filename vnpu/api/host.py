@@ -1,24 +1,23 @@
 """The API's operations. Arguments are read as a spec's keys are, so both have the same rules and errors."""
 
 import contextlib
-import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from vnpu.api.results import Card, Outcome, Slice, Template
-from vnpu.host import spec_file, spec_values, yaml_tree
-from vnpu.manager import Manager, changes, hardware, placement, reports
+from vnpu.config import spec_file, spec_values
+from vnpu.config.value import Value
+from vnpu.libvirt import domains
+from vnpu.manager import Manager, changes, hardware, reports, vm_tuning
 from vnpu.manager.target import Target
-from vnpu.model.belongings import Discard
-from vnpu.model.codec import from_plain
-from vnpu.model.errors import BadInput
-from vnpu.model.plan import Plan
-from vnpu.model.records import key_of
-from vnpu.model.spec import Spec
 from vnpu.planner import vm_changes
-from vnpu.runtimes import domains
+from vnpu.types.errors import BadInput
+from vnpu.types.plan import Plan
+from vnpu.types.records import key_of
+from vnpu.types.reports import CardReport, Outcome, SliceReport, TemplateReport
+from vnpu.types.spec import Spec
+from vnpu.types.storage import Discard
 
 PathLike = str | os.PathLike[str]
 Size = int | str  # Bytes, or as in "512MiB".
@@ -52,28 +51,28 @@ class Host:
         if domains.is_remote(self._target.uri):
             raise BadInput(f"{self._target.uri} is another host. Run this program there, or use `vnpu -c`.")
 
-    def cards(self) -> list[Card]:
+    def cards(self) -> list[CardReport]:
         with self._manager() as manager:
-            return _cards(manager, reports.cards(manager))
+            return reports.cards(manager)
 
-    def card(self, name: str) -> Card:
+    def card(self, name: str) -> CardReport:
         """By its name or PCI address: its limit of slices, how many are in use, and what is taken and free."""
         with self._manager() as manager:
-            return _cards(manager, [reports.one(reports.cards(manager), "card", name)])[0]
+            return reports.card(manager, name)
 
-    def templates(self, card: str) -> list[Template]:
+    def templates(self, card: str) -> list[TemplateReport]:
         """A real card's own sizes. For any other: whole, half, quarter, eighth, and those in the host's settings."""
         with self._manager() as manager:
-            return [from_plain(Template, row) for row in hardware.templates(manager, card)]
+            return reports.templates(manager, card)
 
-    def slices(self) -> list[Slice]:
+    def slices(self) -> list[SliceReport]:
         with self._manager() as manager:
-            return [from_plain(Slice, row) for row in reports.slices(manager)]
+            return reports.slices(manager)
 
-    def slice(self, name: str) -> Slice:
+    def slice(self, name: str) -> SliceReport:
         """Its specification, topology, state and use."""
         with self._manager() as manager:
-            return from_plain(Slice, reports.one(reports.slices(manager), "slice", name))
+            return reports.slice(manager, name)
 
     def mode(self) -> Mode:
         """Whom this host's Ascend cards are cut for."""
@@ -82,7 +81,7 @@ class Host:
 
     def set_mode(self, mode: Mode) -> Outcome:
         """Only Ascend's driver has to be told. Any other card serves containers and VMs side by side."""
-        chosen = spec_values.one_of("container", "vm")(yaml_tree.of(mode, "set_mode"))
+        chosen = spec_values.one_of("container", "vm")(Value.of(mode, "set_mode"))
         return self._change(lambda manager: hardware.set_host_mode(manager, chosen))
 
     def create_card(
@@ -114,34 +113,37 @@ class Host:
         priority: Priority | None = None,
         ceiling: float | None = None,
         via: str | None = None,
+        policy: str | None = None,
     ) -> Outcome:
         """From a `template`, or to a `share` and `memory`. With no `card` or `parent`, the host's strategy chooses."""
         wanted = {"name": name, "card": card, "from": parent, "template": template, "share": share, "memory": memory}
-        return self._create(
-            {"slices": [wanted | {"priority": priority, "ceiling": ceiling, "via": via}]}, "create_slice"
-        )
+        terms = {"priority": priority, "ceiling": ceiling, "via": via, "policy": policy}
+        return self._create({"slices": [wanted | terms]}, "create_slice")
 
     def resize_slice(
-        self, name: str, *, share: float | None = None, memory: Size | None = None, priority: Priority | None = None
+        self,
+        name: str,
+        *,
+        share: float | None = None,
+        memory: Size | None = None,
+        priority: Priority | None = None,
+        ceiling: float | Literal["none"] | None = None,
+        policy: str | None = None,
     ) -> Outcome:
         """While it works. What is left out stays as it is."""
-        given = {"share": share, "memory": memory, "priority": priority}
-        # With `from`, a spec's slice may leave out its share.
-        read = spec_values.slice_spec(yaml_tree.of(given | {"from": name}, "resize_slice"))
-        fields = {key: getattr(read, key) for key, value in given.items() if value is not None}
-        if not fields:
-            raise BadInput("There is nothing to change. Give a share, a memory size or a priority.")
-        return self._change(lambda manager: manager.resize_slice(name, lambda old: dataclasses.replace(old, **fields)))
+        given = {"share": share, "memory": memory, "priority": priority, "ceiling": ceiling, "policy": policy}
+        change = spec_values.slice_change(Value.of(given, "resize_slice"))
+        return self._change(lambda manager: manager.resize_slice(name, change))
 
     def delete_slices(self, *names: str) -> Outcome:
         return self._change(lambda manager: manager.delete(key_of("slice", name) for name in names))
 
     def attach_slice(self, vm: str, name: str) -> Outcome:
         """To any libvirt domain, running or not."""
-        return self._change(lambda manager: placement.attach(manager, vm, name, repin=False, explain=False))
+        return self._change(lambda manager: vm_tuning.attach(manager, vm, name))
 
     def detach_slice(self, vm: str, name: str) -> Outcome:
-        return self._change(lambda manager: placement.change(manager, vm, lambda d: vm_changes.detach(d, vm, name)))
+        return self._change(lambda manager: vm_tuning.change(manager, vm_changes.detach, vm, name))
 
     def apply(self, spec: PathLike | Mapping[str, Any], *, prune: bool = False, adopt: bool = False) -> Outcome:
         """Make the host match a spec: its file, or its content. To be pruned, content needs a `name`."""
@@ -161,29 +163,13 @@ class Host:
 
     def _change(self, change: Callable[[Manager], Plan]) -> Outcome:
         with self._manager() as manager:
-            return from_plain(Outcome, changes.report(change(manager)))
+            return changes.report(change(manager))
 
-    @contextlib.contextmanager
-    def _manager(self) -> Iterator[Manager]:
-        manager = self._target.manager(self._dry_run, recover=False)
-        try:
-            manager.recover()
-            yield manager
-        finally:
-            manager.ledger.close()
-            domains.connection.cache_clear()  # libvirt may be restarted before the next call.
+    def _manager(self) -> contextlib.AbstractContextManager[Manager]:
+        return self._target.session(self._dry_run)
 
 
 def _spec(spec: PathLike | Mapping[str, Any], subject: str) -> Spec:
     if isinstance(spec, str | os.PathLike):
         return spec_file.load_spec(Path(spec))
-    return spec_file.read_spec(yaml_tree.of(dict(spec) if isinstance(spec, Mapping) else spec, subject), None)
-
-
-def _cards(manager: Manager, rows: list[reports.Row]) -> list[Card]:
-    busy = [one for one in reports.slices(manager) if one["state"] == "in-use"]
-    found = []
-    for row in rows:
-        parts = [one["specification"]["share_of_card"] for one in busy if one["card"] == row["name"]]
-        found.append(from_plain(Card, row | {"slices_in_use": len(parts), "share_in_use": round(sum(parts), 6)}))
-    return found
+    return spec_file.read_spec(Value.of(spec, subject))

@@ -5,9 +5,10 @@ import os
 import click
 
 from vnpu.cli import common
+from vnpu.cli.printing import print_json
+from vnpu.libvirt import domains
 from vnpu.manager.target import Target
-from vnpu.model.errors import BadInput
-from vnpu.runtimes import domains
+from vnpu.types.errors import BadInput
 
 
 @click.command("bench")
@@ -23,17 +24,16 @@ def run(target: Target, measures: tuple[str, ...], cpu: int | None, model: str, 
     The measures are speed, call, shares, crowd, neighbours, priority, wake, memory and monitoring, which all run if
     none is named and take about 30 minutes; and container, guest and transports.
 
-    \b
     vnpu bench speed shares
     """
-    from vnpu import bench
-    from vnpu.bench.rig import Setting
-    from vnpu.manager import placement
+    from vnpu.manager import vm_tuning
+    from vnpu.tools import bench
+    from vnpu.tools.bench.rig import Setting
 
     if unknown := set(measures) - set(bench.MEASURES):
         raise BadInput(f"There is no measure '{min(unknown)}'. Choose among {', '.join(bench.MEASURES)}.")
     domains.check_local(target.uri)
-    setting = Setting(placement.free_cpu(target.manager(), os.sched_getaffinity(0), cpu), target.uri, model, effort)
+    setting = Setting(vm_tuning.free_cpu(target.manager(), os.sched_getaffinity(0), cpu), target.uri, model, effort)
     rows = []
     for measure in measures or [name for name in bench.MEASURES if name not in bench.NEEDING_IMAGES]:
         for figure in bench.MEASURES[measure](setting):
@@ -41,4 +41,4 @@ def run(target: Target, measures: tuple[str, ...], cpu: int | None, model: str, 
             spread = "; quartiles {:.3f} to {:.3f}".format(*figure.quartiles) if figure.quartiles else ""
             click.echo(f"{figure.name}: {figure.value:.3f} {figure.unit} (n={figure.samples}{spread})", err=as_json)
     if as_json:
-        common.print_json(rows)
+        print_json(rows)

@@ -1,43 +1,45 @@
 """Commands about cards."""
 
-from dataclasses import replace
 from typing import Any
 
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import parsed_by
+from vnpu.config import spec_file
+from vnpu.config.value import Value
 from vnpu.manager import hardware, reports
-from vnpu.manager.target import Target
-from vnpu.model.engines import PROVIDERS, Engine
-from vnpu.model.errors import BadInput
-from vnpu.model.records import key_of
-from vnpu.model.spec import CardSpec, Spec
-from vnpu.model.units import parse_cpus, parse_size, require_address
+from vnpu.manager.core import Manager
+from vnpu.types.engines import PROVIDERS
+from vnpu.types.errors import BadInput
+from vnpu.types.plan import Plan
+from vnpu.types.records import key_of
+from vnpu.types.spec import CardSpec, Spec
 
-_COUNT = click.IntRange(1, 1000)
-_ENGINE_KEYS = ("engine_name", "device", "path", "options", "preemption_level", "memory_cap")
+_COLUMNS = ("name", "driver", "address", "numa_node", "cpus", "policy", "memory", "free_share", "free_memory", "state")
 
 
-def _pairs(_context: click.Context, _parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str] | None:
-    for pair in given:
+def _as_spec(given: dict[str, Any]) -> Value:
+    """The options as a spec's card, so that both are read by the same rules."""
+    for pair in given["options"]:
         if "=" not in pair[1:]:
             raise BadInput(f"{pair!r} does not set an engine's option. Write NAME=VALUE.")
-    return dict(pair.split("=", 1) for pair in given) or None
+    engine = {key: given.pop(key) for key in ("device", "path", "preemption_level", "memory_cap")}
+    engine["name"] = given.pop("engine")
+    engine["options"] = dict(pair.split("=", 1) for pair in given.pop("options")) or None
+    emulated = {key: given.pop(key, None) for key in ("cpus", "memory", "sandbox")}
+    return Value.of(given | {"emulated": emulated | {"engine": engine}})
 
 
 def _engine_options(command: common.F) -> common.F:
     folder = click.Path(exists=True, file_okay=False, resolve_path=True)
     options = (
-        click.option("--engine", "engine_name", type=click.Choice(list(PROVIDERS)), help="What it computes with."),
-        click.option("--device", metavar="ADDRESS", callback=parsed_by(require_address), help="The engine's card."),
+        click.option("--engine", type=click.Choice(list(PROVIDERS)), help="What it computes with."),
+        click.option("--device", metavar="ADDRESS", help="The engine's card."),
         click.option("--engine-path", "path", type=folder, help="A folder with the engine's build of ONNX Runtime."),
-        click.option(
-            "--engine-option", "options", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="For its provider."
-        ),
+        click.option("--engine-option", "options", metavar="NAME=VALUE", multiple=True, help="For its provider."),
         click.option(
             "--preemption-level",
-            type=click.IntRange(1, 3),
+            metavar="1|2|3",
             help="How finely a call is interrupted.  [default: the engine's highest]",
         ),
         click.option(
@@ -49,112 +51,70 @@ def _engine_options(command: common.F) -> common.F:
     return command
 
 
-def _with_settings(card: CardSpec, given: dict[str, Any]) -> CardSpec:
-    """Naming an engine drops the settings of the one before."""
-    own = {key.removeprefix("engine_"): value for key, value in given.items() if key in _ENGINE_KEYS}
-    engine = replace(Engine() if "name" in own else card.engine, **own)
-    return replace(card, engine=engine, **{key: value for key, value in given.items() if key not in _ENGINE_KEYS})
-
-
-@click.command("card-create")
+@common.changing("card-create")
 @common.new_name
-@click.option("--cpus", required=True, metavar="LIST", callback=parsed_by(parse_cpus), help="Its host CPUs.")
-@click.option("--memory", required=True, metavar="SIZE", callback=parsed_by(parse_size), help="Its memory.")
-@common.policy_option("How slices share it:", default=CardSpec.policy, show_default=True)
-@click.option("--max-instances", type=_COUNT, default=CardSpec.max_instances, show_default=True, help="Most slices.")
+@click.option("--cpus", required=True, metavar="LIST", help="Its host CPUs.")
+@click.option("--memory", required=True, metavar="SIZE", help="Its memory.")
+@common.policy_option(f"How slices share it, if not {CardSpec.policy}:")
+@click.option("--max-instances", metavar="N", help=f"Most slices.  [default: {CardSpec.max_instances}]")
 @click.option("--sandbox/--no-sandbox", default=True, help="Without it, a model can harm the host.")
 @_engine_options
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def create(target: Target, /, dry_run: bool, as_json: bool, **settings: Any) -> None:
+def create(manager: Manager, /, **given: Any) -> Plan:
     """Make an emulated card, which runs ONNX models on host CPUs or on a real card.
 
-    \b
     vnpu card-create npu0 --cpus 1 --memory 4GiB
     """
-    card = _with_settings(CardSpec("", (), 0), common.given(settings))
-    plan = target.manager(dry_run).apply(Spec(cards=(card,)), only_new=True)
-    common.print_plan(plan, as_json, dry_run)
+    card = spec_file.card_change(_as_spec(given), whole=True)(CardSpec("", (), 0))
+    return manager.apply(Spec(cards=(card,)), only_new=True)
 
 
-@click.command("card-set")
+@common.changing("card-set")
 @click.argument("name", metavar="CARD")
-@click.option("--cpus", metavar="LIST", callback=parsed_by(parse_cpus), help="Another count restarts workers.")
-@click.option("--memory", metavar="SIZE", callback=parsed_by(parse_size), help="At least what its slices hold.")
+@click.option("--cpus", metavar="LIST", help="Another count restarts workers.")
+@click.option("--memory", metavar="SIZE", help="At least what its slices hold.")
 @common.policy_option("How slices share it:")
-@click.option("--max-instances", type=_COUNT, help="Most slices.")
+@click.option("--max-instances", metavar="N", help="Most slices.")
 @_engine_options
 @click.option("--vfs", metavar="COUNT|auto", help="A real card's VFs. With auto, it has them while slices need them.")
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def change(target: Target, /, name: str, vfs: str | None, dry_run: bool, as_json: bool, **settings: Any) -> None:
+def change(manager: Manager, /, name: str, vfs: str | None, **given: Any) -> Plan:
     """Change an emulated card while it runs, a real card's number of VFs, or in a guest a vNPU's policy.
 
-    \b
     vnpu card-set npu0 --policy native
     """
-    given = common.given(settings)
+    is_empty = all(value in (None, ()) for value in given.values())
     if vfs is not None:
-        if given or not (vfs == "auto" or vfs.isdecimal()):
+        if not is_empty or not (vfs == "auto" or vfs.isdecimal()):
             raise BadInput("--vfs takes a count or auto, and goes with no other setting.")
-        common.print_plan(
-            hardware.set_vfs(target.manager(dry_run), name, None if vfs == "auto" else int(vfs)), as_json, dry_run
-        )
-        return
-    if not given:
+        return hardware.set_vfs(manager, name, None if vfs == "auto" else int(vfs))
+    if is_empty:
         raise BadInput("There is nothing to set. Give --policy, or another option from `vnpu card-set --help`.")
-    plan = target.manager(dry_run).change_card(name, lambda card: _with_settings(card, given))
-    common.print_plan(plan, as_json, dry_run)
+    return manager.change_card(name, spec_file.card_change(_as_spec(given)))
 
 
-@click.command("card-delete")
+@common.changing("card-delete")
 @click.argument("name", metavar="CARD")
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def delete(target: Target, name: str, dry_run: bool, as_json: bool) -> None:
+def delete(manager: Manager, name: str) -> Plan:
     """Remove an emulated card that has no slices.
 
-    \b
     vnpu card-delete npu0
     """
-    common.print_plan(target.manager(dry_run).delete([key_of("card", name)]), as_json, dry_run)
+    return manager.delete([key_of("card", name)])
 
 
-@click.command("card-list")
-@common.as_json
-@click.pass_obj
-def list_cards(target: Target, as_json: bool) -> None:
+@common.reporting("card-list", *_COLUMNS)
+def list_cards(manager: Manager) -> object:
     """List the cards. In a guest, each vNPU is one.
 
-    \b
     vnpu card-list
     """
-    columns = (
-        "name",
-        "driver",
-        "address",
-        "numa_node",
-        "cpus",
-        "policy",
-        "memory",
-        "free_share",
-        "free_memory",
-        "state",
-    )
-    common.print_rows(reports.cards(target.manager()), as_json, *columns)
+    return reports.cards(manager)
 
 
-@click.command("card-info")
+@common.reporting("card-info")
 @click.argument("name", metavar="CARD")
-@common.as_json
-@click.pass_obj
-def info(target: Target, name: str, as_json: bool) -> None:
+def info(manager: Manager, name: str) -> object:
     """Show one card.
 
-    \b
     vnpu card-info npu0 --json
     """
-    common.print_details(reports.one(reports.cards(target.manager()), "card", name), as_json)
+    return reports.card(manager, name)

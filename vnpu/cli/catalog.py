@@ -7,15 +7,16 @@ from typing import Any
 import click
 
 from vnpu.cli import common
-from vnpu.cli.input_file import InputFile
+from vnpu.config import cloud_files
+from vnpu.config.input_file import InputFile
 from vnpu.fleet.publish import keep_published
-from vnpu.host import cloud_files, text_file
 from vnpu.manager import catalog
-from vnpu.manager.target import Target
-from vnpu.model.catalog import DiskImage, Flavor, Keypair, parse_title
-from vnpu.model.errors import BadInput
-from vnpu.model.records import key_of
-from vnpu.model.units import MIB
+from vnpu.manager.core import Manager
+from vnpu.types.catalog import DiskImage, Flavor, Keypair, parse_title
+from vnpu.types.errors import BadInput
+from vnpu.types.plan import Plan
+from vnpu.types.records import key_of
+from vnpu.types.units import MIB
 
 log = logging.getLogger(__name__)
 _MOST_KEY_BYTES = 1 << 16
@@ -37,47 +38,27 @@ _property = click.option(
 _description = click.option("--description", metavar="TEXT", help="What it is for.")
 
 
-def _with_properties_as_text(rows: list[common.Row]) -> list[common.Row]:
-    return [row | {"properties": [f"{key}={value}" for key, value in row["properties"].items()]} for row in rows]
-
-
-def _delete(target: Target, kind: str, names: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
-    manager = target.manager(dry_run)
-    common.print_plan(manager.delete(key_of(kind, name) for name in names), as_json, dry_run)
-    if kind == DiskImage.kind:
-        keep_published(manager)
-
-
-@click.command("flavor-create")
+@common.changing("flavor-create")
 @_new_title
 @click.option("--vcpus", type=click.IntRange(1, 4096), default=1, show_default=True, help="How many vCPUs.")
 @click.option("--ram", type=click.IntRange(1, 1 << 30), default=256, show_default=True, metavar="MIB", help="Memory.")
 @click.option("--disk", type=click.IntRange(0, 1 << 20), default=0, metavar="GIB", help="Or else the image's size.")
 @_property
 @_description
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def flavor_create(target: Target, /, ram: int, disk: int, dry_run: bool, as_json: bool, **fields: Any) -> None:
+def flavor_create(manager: Manager, /, ram: int, disk: int, **fields: Any) -> Plan:
     """Name a size of server.
 
-    \b
     vnpu flavor-create npu.small --vcpus 2 --ram 2048 --disk 10 --property vnpu:share=25
     vnpu flavor-create a100 --vcpus 8 --ram 32768 --property pci_passthrough:alias=a100:1
     """
-    flavor = Flavor(memory=ram * MIB, disk=disk << 30, **fields)
-    common.print_plan(catalog.add_flavors(target.manager(dry_run), [flavor]), as_json, dry_run)
+    return catalog.add_flavors(manager, [Flavor(memory=ram * MIB, disk=disk << 30, **fields)])
 
 
-@click.command("flavor-import")
-@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=InputFile())
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def flavor_import(target: Target, files: tuple[Path, ...], dry_run: bool, as_json: bool) -> None:
+@common.changing("flavor-import")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=common.FileArgument())
+def flavor_import(manager: Manager, files: tuple[InputFile, ...]) -> Plan:
     """Add flavors that `openstack flavor show -f json` has printed: all of them, or none.
 
-    \b
     vnpu flavor-import g1.large.json
     """
     flavors = {}
@@ -87,192 +68,136 @@ def flavor_import(target: Target, files: tuple[Path, ...], dry_run: bool, as_jso
         flavors[flavor.name] = flavor
         for key in not_made:
             log.warning("The flavor '%s' asks for %s, and vnpu makes only a root disk.", flavor.name, key)
-    common.print_plan(catalog.add_flavors(target.manager(dry_run), flavors.values()), as_json, dry_run)
+    return catalog.add_flavors(manager, flavors.values())
 
 
-@click.command("flavor-list")
-@common.as_json
-@click.pass_obj
-def flavor_list(target: Target, as_json: bool) -> None:
+@common.reporting("flavor-list", "name", "vcpus", "memory", "disk", "properties")
+def flavor_list(manager: Manager) -> object:
     """List the flavors.
 
-    \b
     vnpu flavor-list
     """
-    rows = [catalog.flavor_row(flavor) for flavor in target.manager().records(Flavor)]
-    columns = "name", "vcpus", "memory", "disk", "properties"
-    common.print_rows(rows if as_json else _with_properties_as_text(rows), as_json, *columns)
+    return list(map(catalog.flavor_report, manager.records(Flavor)))
 
 
-@click.command("flavor-show")
+@common.reporting("flavor-show")
 @click.argument("name", metavar="FLAVOR")
-@common.as_json
-@click.pass_obj
-def flavor_show(target: Target, name: str, as_json: bool) -> None:
+def flavor_show(manager: Manager, name: str) -> object:
     """Show a flavor, and which of its properties have no effect here.
 
-    \b
     vnpu flavor-show npu.small
     """
-    row = catalog.flavor_row(target.manager().record(Flavor, name))
-    common.print_details(row if as_json else _with_properties_as_text([row])[0], as_json)
+    return catalog.flavor_report(manager.record(Flavor, name))
 
 
-@click.command("flavor-set")
+@common.changing("flavor-set")
 @click.argument("name", metavar="FLAVOR")
 @_property
 @click.option("--unset", multiple=True, metavar="KEY", help="Remove this property.")
 @_description
-@common.dry_run
-@common.as_json
-@click.pass_obj
 def flavor_set(
-    target: Target,
-    name: str,
-    properties: dict[str, str],
-    unset: tuple[str, ...],
-    description: str | None,
-    dry_run: bool,
-    as_json: bool,
-) -> None:
+    manager: Manager, name: str, properties: dict[str, str], unset: tuple[str, ...], description: str | None
+) -> Plan:
     """Change a flavor's properties. Its servers stay as they are until they are resized.
 
-    \b
     vnpu flavor-set npu.small --property vnpu:template=half --unset vnpu:share
     """
-    plan = catalog.change_flavor(target.manager(dry_run), name, properties, unset, description)
-    common.print_plan(plan, as_json, dry_run)
+    return catalog.change_flavor(manager, name, properties, unset, description)
 
 
-@click.command("flavor-delete")
+@common.changing("flavor-delete")
 @click.argument("names", metavar="FLAVOR...", nargs=-1, required=True)
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def flavor_delete(target: Target, names: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
+def flavor_delete(manager: Manager, names: tuple[str, ...]) -> Plan:
     """Remove flavors. Their servers stay as they are.
 
-    \b
     vnpu flavor-delete npu.small
     """
-    _delete(target, Flavor.kind, names, dry_run, as_json)
+    return manager.delete(key_of("flavor", name) for name in names)
 
 
-@click.command("image-create")
+@common.changing("image-create", slow=True)
 @_new_title
 @click.option("--file", type=_file_there, required=True, help="A disk image on the host: qcow2, raw, and the like.")
 @click.option("--kernel", type=_file_there, help="Boot this, for a disk that has no boot loader.")
 @click.option("--initrd", type=_file_there, help="The kernel's initrd.")
 @click.option("--cmdline", default="", metavar="TEXT", help="The kernel's command line.")
 @click.option("--firmware", type=click.Choice(["bios", "efi"]), help="What the disk boots with.")
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def image_create(target: Target, /, dry_run: bool, as_json: bool, **image: Any) -> None:
+def image_create(manager: Manager, /, **image: Any) -> Plan:
     """Copy a disk image into vnpu's store, where servers' disks rest on it.
 
-    \b
     vnpu image-create debian --file debian-12-genericcloud-amd64.qcow2
     """
-    common.show_progress()
-    manager = target.manager(dry_run)
-    common.print_plan(catalog.add_image(manager, **image), as_json, dry_run)
+    plan = catalog.add_image(manager, **image)
     keep_published(manager)
+    return plan
 
 
-@click.command("image-list")
-@common.as_json
-@click.pass_obj
-def image_list(target: Target, as_json: bool) -> None:
+@common.reporting("image-list", "name", "disk", "firmware", "used_by")
+def image_list(manager: Manager) -> object:
     """List the images.
 
-    \b
     vnpu image-list
     """
-    manager = target.manager()
-    rows = [catalog.image_row(manager, image) for image in manager.records(DiskImage)]
-    common.print_rows(rows, as_json, "name", "disk", "firmware", "used_by")
+    return [catalog.image_report(manager, image) for image in manager.records(DiskImage)]
 
 
-@click.command("image-show")
+@common.reporting("image-show")
 @click.argument("name", metavar="IMAGE")
-@common.as_json
-@click.pass_obj
-def image_show(target: Target, name: str, as_json: bool) -> None:
+def image_show(manager: Manager, name: str) -> object:
     """Show an image, and the VMs that rest on it.
 
-    \b
     vnpu image-show debian
     """
-    manager = target.manager()
-    common.print_details(catalog.image_row(manager, manager.record(DiskImage, name)), as_json)
+    return catalog.image_report(manager, manager.record(DiskImage, name))
 
 
-@click.command("image-delete")
+@common.changing("image-delete")
 @click.argument("names", metavar="IMAGE...", nargs=-1, required=True)
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def image_delete(target: Target, names: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
+def image_delete(manager: Manager, names: tuple[str, ...]) -> Plan:
     """Remove vnpu's copies of images that no VM rests on.
 
-    \b
     vnpu image-delete debian
     """
-    _delete(target, DiskImage.kind, names, dry_run, as_json)
+    plan = manager.delete(key_of("image", name) for name in names)
+    keep_published(manager)
+    return plan
 
 
-@click.command("keypair-create")
+@common.changing("keypair-create")
 @_new_title
-@click.option("--public-key", type=InputFile(), required=True, help="From ssh-keygen: the .pub file.")
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def keypair_create(target: Target, name: str, public_key: Path, dry_run: bool, as_json: bool) -> None:
+@click.option("--public-key", type=common.FileArgument(), required=True, help="From ssh-keygen: the .pub file.")
+def keypair_create(manager: Manager, name: str, public_key: InputFile) -> Plan:
     """Name an SSH public key, for logging in to servers.
 
-    \b
     vnpu keypair-create mine --public-key ~/.ssh/id_ed25519.pub
     """
-    text = text_file.read(public_key, _MOST_KEY_BYTES)
-    common.print_plan(catalog.add_keypair(target.manager(dry_run), name, text), as_json, dry_run)
+    return catalog.add_keypair(manager, name, public_key.text(_MOST_KEY_BYTES))
 
 
-@click.command("keypair-list")
-@common.as_json
-@click.pass_obj
-def keypair_list(target: Target, as_json: bool) -> None:
+@common.reporting("keypair-list", "name", "fingerprint")
+def keypair_list(manager: Manager) -> object:
     """List the keypairs.
 
-    \b
     vnpu keypair-list
     """
-    rows = [catalog.keypair_row(keypair) for keypair in target.manager().records(Keypair)]
-    common.print_rows(rows, as_json, "name", "fingerprint")
+    return manager.records(Keypair)
 
 
-@click.command("keypair-show")
+@common.reporting("keypair-show")
 @click.argument("name", metavar="KEYPAIR")
-@common.as_json
-@click.pass_obj
-def keypair_show(target: Target, name: str, as_json: bool) -> None:
+def keypair_show(manager: Manager, name: str) -> object:
     """Show a keypair's public key.
 
-    \b
     vnpu keypair-show mine
     """
-    common.print_details(catalog.keypair_row(target.manager().record(Keypair, name)), as_json)
+    return manager.record(Keypair, name)
 
 
-@click.command("keypair-delete")
+@common.changing("keypair-delete")
 @click.argument("names", metavar="KEYPAIR...", nargs=-1, required=True)
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def keypair_delete(target: Target, names: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
+def keypair_delete(manager: Manager, names: tuple[str, ...]) -> Plan:
     """Remove keypairs. Servers that were given one go on accepting it.
 
-    \b
     vnpu keypair-delete mine
     """
-    _delete(target, Keypair.kind, names, dry_run, as_json)
+    return manager.delete(key_of("keypair", name) for name in names)

@@ -5,29 +5,27 @@ import os
 import click
 
 from vnpu.cli import common
+from vnpu.cli.printing import Done
 from vnpu.cli.vms import pass_on
-from vnpu.manager import lifecycle, reports
+from vnpu.containers import podman
+from vnpu.libvirt.guest_agent import Guest
+from vnpu.manager import lifecycle, vm_reports
+from vnpu.manager.core import Manager
 from vnpu.manager.target import Target
-from vnpu.model.errors import BadInput
-from vnpu.runtimes import podman
-from vnpu.runtimes.guest import Guest
+from vnpu.types.errors import BadInput
 
 _in_vm = click.option("--vm", metavar="VM", help="Look in this VM's guest.")
 
 
-@click.command("container-list")
+@common.reporting("container-list", "name", "vm", "slice", "state", "exit_code")
 @_in_vm
 @common.guest_timeout
-@common.as_json
-@click.pass_obj
-def list_containers(target: Target, vm: str | None, timeout: float, as_json: bool) -> None:
+def list_containers(manager: Manager, vm: str | None, timeout: float) -> object:
     """List the containers here and in running VMs.
 
-    \b
     vnpu container-list --vm infer
     """
-    rows = reports.containers(target.manager(), vm, timeout)
-    common.print_rows(rows, as_json, "name", "vm", "slice", "state", "exit_code")
+    return vm_reports.containers(manager, vm, timeout)
 
 
 @click.command("container-logs")
@@ -39,7 +37,6 @@ def list_containers(target: Target, vm: str | None, timeout: float, as_json: boo
 def logs(target: Target, name: str, vm: str | None, follow: bool, tail: int | None) -> None:
     """Print a container's output.
 
-    \b
     vnpu container-logs web --tail 20
     """
     place = lifecycle.locate_container(target.manager(), name, vm)
@@ -58,7 +55,6 @@ def logs(target: Target, name: str, vm: str | None, follow: bool, tail: int | No
 def wait(target: Target, name: str, vm: str | None) -> None:
     """Wait for a container to end, and print its exit status.
 
-    \b
     vnpu container-wait batch
     """
     place = lifecycle.locate_container(target.manager(), name, vm)
@@ -68,27 +64,23 @@ def wait(target: Target, name: str, vm: str | None) -> None:
         click.echo(podman.wait(place.podman_name))
 
 
-@click.command("container-start")
+@common.changing("container-start")
 @click.argument("name", metavar="CONTAINER")
 @_in_vm
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def start(target: Target, name: str, vm: str | None, dry_run: bool, as_json: bool) -> None:
+def start(manager: Manager, name: str, vm: str | None) -> Done:
     """Start a container that has ended.
 
-    \b
     vnpu container-start web
     """
-    place = lifecycle.locate_container(target.manager(dry_run), name, vm)
+    place = lifecycle.locate_container(manager, name, vm)
     if isinstance(place, Guest):
-        place.vnpu("container-start", *["--dry-run"] * dry_run, "--", name)
-    elif not dry_run:
-        lifecycle.start_container(target.manager(), place.name)
-    common.print_outcome("start", f"container '{name}'", as_json, dry_run)
+        place.vnpu("container-start", *["--dry-run"] * manager.dry_run, "--", name)
+    elif not manager.dry_run:
+        lifecycle.start_container(manager, place.name)
+    return Done("start", "Started", [f"container '{name}'"])
 
 
-@click.command("container-stop")
+@common.changing("container-stop")
 @click.argument("name", metavar="CONTAINER")
 @_in_vm
 @click.option(
@@ -99,18 +91,14 @@ def start(target: Target, name: str, vm: str | None, dry_run: bool, as_json: boo
     show_default=True,
     help="Seconds before SIGKILL.",
 )
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def stop(target: Target, name: str, vm: str | None, grace: int, dry_run: bool, as_json: bool) -> None:
+def stop(manager: Manager, name: str, vm: str | None, grace: int) -> Done:
     """Stop a container. It keeps its slice and its output.
 
-    \b
     vnpu container-stop web --time 30
     """
-    place = lifecycle.locate_container(target.manager(dry_run), name, vm)
+    place = lifecycle.locate_container(manager, name, vm)
     if isinstance(place, Guest):
-        place.vnpu("container-stop", f"--time={grace}", *["--dry-run"] * dry_run, "--", name)
-    elif not dry_run:
+        place.vnpu("container-stop", f"--time={grace}", *["--dry-run"] * manager.dry_run, "--", name)
+    elif not manager.dry_run:
         podman.stop(place.podman_name, grace)
-    common.print_outcome("stop", f"container '{name}'", as_json, dry_run)
+    return Done("stop", "Stopped", [f"container '{name}'"])

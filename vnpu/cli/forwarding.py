@@ -11,11 +11,11 @@ from typing import BinaryIO
 import click
 from click.core import ParameterSource
 
-from vnpu.cli.input_file import InputFile
-from vnpu.fleet import remote_request
-from vnpu.fleet.errors import Unreachable
+from vnpu.cli import common
+from vnpu.config.input_file import InputFile
+from vnpu.fleet import remote, remote_request
+from vnpu.fleet.remote import Unreachable
 from vnpu.fleet.remote_request import CarriedFile, Request
-from vnpu.host import text_file
 
 log = logging.getLogger(__name__)
 _ALWAYS_HERE = ("help", "manual", "completion", "console", remote_request.COMMAND)
@@ -32,19 +32,18 @@ def forward(root: click.Context, command: click.Command, arguments: list[str]) -
         return
     context = click.Context(command, root, command.name, **command.context_settings)
     values, _, met = command.make_parser(context).parse_args(list(arguments))
-    if any("--help" in one.opts for one in met):
+    if any("--help" in parameter.opts for parameter in met):
         return
-    given = [values.get(str(one.name)) for one in command.params if isinstance(one.type, InputFile)]
+    carried = [parameter for parameter in command.params if isinstance(parameter.type, common.FileArgument)]
+    given = [values.get(str(parameter.name)) for parameter in carried]
     paths = [
         path for value in given for path in (value if isinstance(value, tuple) else [value]) if isinstance(path, str)
     ]
-    for path in map(Path, paths):  # Kept, since a pipe cannot be read again if the command runs here after all.
-        text_file.carried[path] = text_file.read_bytes(path, remote_request.MOST_FILE_BYTES)
-    files = tuple(CarriedFile.of(path, text_file.carried[Path(path)]) for path in paths)
+    # Kept, since a pipe cannot be read again if the command runs here after all.
+    read = root.meta[common.FILES] = {path: InputFile.read(Path(path)) for path in paths}
+    files = tuple(CarriedFile.of(path, file) for path, file in read.items())
     options = ["--state-dir", str(root.params["state_dir"])] * ("state_dir" in typed) + ["-v"] * root.params["verbose"]
     request = Request((*options, str(command.name), *arguments), files, sys.stderr.isatty())
-
-    from vnpu.fleet import remote
 
     writers = (functools.partial(_write, stream.buffer) for stream in (sys.stdout, sys.stderr))
     try:
@@ -58,11 +57,3 @@ def forward(root: click.Context, command: click.Command, arguments: list[str]) -
 def _write(stream: BinaryIO, chunk: bytes) -> None:
     stream.write(chunk)
     stream.flush()
-
-
-@click.command(remote_request.COMMAND, hidden=True)
-def remote_command() -> None:
-    """The far end of a command over SSH."""
-    from vnpu.cli.main import main
-
-    remote_request.serve(main)

@@ -6,10 +6,11 @@ from pathlib import Path
 import click
 
 from vnpu.cli import common
-from vnpu.host import vnpu_devices
+from vnpu.cli.printing import print_details, print_rows
+from vnpu.linux import vnpu_devices
 from vnpu.manager import Manager, reports
 from vnpu.manager.target import Target
-from vnpu.model.errors import BadInput
+from vnpu.types.errors import BadInput
 from vnpu.wire import documents
 
 
@@ -19,13 +20,12 @@ from vnpu.wire import documents
 def guest_image(target: Target, as_json: bool) -> None:
     """Build a small Debian guest and a container root, unless they are cached, and say where they are.
 
-    \b
     vnpu guest-image --json
     """
-    from vnpu.provision import images
+    from vnpu.tools import images
 
     built = images.ensure(target.layout.cache, lambda message: click.echo(message, err=True))
-    common.print_details({key: str(value) for key, value in built._asdict().items()}, as_json)
+    print_details({key: str(value) for key, value in built._asdict().items()}, as_json)
 
 
 @click.command("private-qemu")
@@ -36,10 +36,9 @@ def private_qemu(target: Target, arch: str | None) -> None:
 
     Name it as `emulator` in a VM's spec or in the host's settings. It gets no security updates.
 
-    \b
     vnpu private-qemu
     """
-    from vnpu.provision.private_qemu import ensure
+    from vnpu.tools.private_qemu import ensure
 
     click.echo(ensure(target.layout.cache, lambda message: click.echo(message, err=True), arch))
 
@@ -49,10 +48,9 @@ def private_qemu(target: Target, arch: str | None) -> None:
 def guest_package(folder: Path) -> None:
     """Write vnpu's guest side, with an installer that needs no network, into a new folder.
 
-    \b
     vnpu guest-package pkg && sudo pkg/install.sh /mnt/image
     """
-    from vnpu.runtimes.guest_package import write
+    from vnpu.guest.guest_package import write
 
     if folder.exists():
         raise BadInput(f"{folder} exists already. Name a new folder.")
@@ -66,21 +64,20 @@ def guest_package(folder: Path) -> None:
 def agent_start(target: Target, as_json: bool) -> None:
     """In a guest: start the agent of each vNPU. Run it at boot, and after a hot-plug.
 
-    \b
     vnpu agent-start
     """
     vnpu_devices.enable_all(target.layout.sysfs)
     manager = Manager(target.layout, target.uri)
     manager.journal.recover()
-    manager.upkeep.revive(strict=True)
-    common.print_rows(reports.cards(manager), as_json, "name", "address", "memory", "wakeup", "state")
+    manager.recovery.revive(strict=True)
+    print_rows(reports.cards(manager), as_json, "name", "address", "memory", "wakeup", "state")
 
 
 @click.command("agent-set-up", hidden=True)
 @click.pass_obj
 def agent_set_up(target: Target) -> None:
     """In a guest: carry out the host's order, which is read from standard input."""
-    from vnpu.agent.set_up import set_up
+    from vnpu.manager.guest_setup import set_up
 
     set_up(target.manager(), documents.decode(sys.stdin.buffer.read(documents.MAX_DOCUMENT)))
 
@@ -88,6 +85,6 @@ def agent_set_up(target: Target) -> None:
 @click.command("agent-channel", hidden=True)
 def agent_channel() -> None:
     """In a guest without qemu-guest-agent: answer the host in its place."""
-    from vnpu.agent.channel import serve
+    from vnpu.guest.channel import serve
 
     serve()

@@ -2,7 +2,7 @@
 
 import click
 
-from vnpu.model.errors import BadInput
+from vnpu.cli.index import unknown_command
 
 # Bash cuts its words at ':' too, which would take a URI or a PCI address apart. So the line is cut again here.
 _BASH = """
@@ -31,7 +31,6 @@ complete -F _vnpu vnpu
 def show_help(context: click.Context, topic: str | None) -> None:
     """List the commands, or explain one.
 
-    \b
     vnpu help slice-create
     """
     root = context.find_root()
@@ -41,7 +40,7 @@ def show_help(context: click.Context, topic: str | None) -> None:
     elif command := root.command.get_command(root, topic):
         click.echo(click.Context(command, root, topic).get_help())
     else:
-        raise BadInput(f"There is no command '{topic}'. See `vnpu help`.")
+        raise unknown_command(topic)
 
 
 @click.command("manual")
@@ -50,7 +49,6 @@ def show_help(context: click.Context, topic: str | None) -> None:
 def print_manual(context: click.Context, markdown: bool) -> None:
     """Print the man page, which is made from the commands themselves.
 
-    \b
     vnpu manual | man -l -
     vnpu manual > /usr/local/share/man/man1/vnpu.1
     """
@@ -65,7 +63,6 @@ def print_manual(context: click.Context, markdown: bool) -> None:
 def completion(context: click.Context, shell: str) -> None:
     """Print the script with which a shell completes commands, options and names.
 
-    \b
     vnpu completion bash > /etc/bash_completion.d/vnpu
     vnpu completion fish > ~/.config/fish/completions/vnpu.fish
     """

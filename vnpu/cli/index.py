@@ -1,5 +1,7 @@
 """Which module holds each command. A module is imported only when its command runs, so that start-up stays short."""
 
+from vnpu.types.errors import BadInput
+
 COMMANDS = {
     "cards": ("card-create", "card-delete", "card-info", "card-list", "card-set"),
     "slices": ("slice-create", "slice-delete", "slice-info", "slice-list", "slice-resize", "slice-serve", "exec"),
@@ -21,8 +23,8 @@ COMMANDS = {
     ),
     "tasks": ("task-submit", "task-list", "task-info", "task-logs", "task-cancel", "task-wait"),
     "servers": ("server-create", "server-list", "server-show", "server-resize", "server-delete"),
-    "fleet": ("fleet-publish", "fleet-list", "fleet-forget", "fleet-order"),
-    "forwarding": ("remote-command",),
+    "fleet": ("fleet-publish", "fleet-list", "fleet-forget", "server-call"),
+    "main": ("remote-command",),
     "bench": ("bench",),
     "conformance": ("conformance",),
     "node": ("nodeinfo",),
@@ -32,3 +34,11 @@ COMMANDS = {
     "helps": ("help", "manual", "completion"),
 }
 MODULE_OF = {command: module for module, commands in COMMANDS.items() for command in commands}
+
+
+def unknown_command(name: str) -> BadInput:
+    import difflib
+
+    near = difflib.get_close_matches(name[:100].lower(), MODULE_OF, 1)
+    fix = f"Did you mean '{near[0]}'?" if near else "See `vnpu help`."
+    return BadInput(f"There is no command {name[:100]!r}. {fix}")

@@ -12,21 +12,18 @@ from pathlib import Path
 import click
 
 from vnpu.cli import common
+from vnpu.cli.printing import print_json
+from vnpu.libvirt import domains
+from vnpu.linux import signals
 from vnpu.logs import reading
 from vnpu.logs.reading import Entry, Reader, Search
 from vnpu.logs.writing import LEVELS
 from vnpu.manager.target import Target
-from vnpu.model import signals
-from vnpu.model.errors import BadInput
-from vnpu.runtimes import domains
+from vnpu.types.errors import BadInput
 
 _PAUSE = 0.2
-_SINCE = click.option(
-    "--since",
-    metavar="TIME",
-    callback=common.parsed_by(lambda text: reading.moment(str(text))),
-    help="An age such as 10m, or a date and time.",
-)
+_MOMENT = common.parsed_by(lambda text: reading.moment(str(text)))
+_SINCE = click.option("--since", metavar="TIME", callback=_MOMENT, help="An age such as 10m, or a date and time.")
 _ABOUT = click.option("--about", metavar="NAME", help="Only what concerns this card, slice, VM, container or task.")
 
 
@@ -53,7 +50,6 @@ def logs(
 ) -> None:
     """Search, follow or export the log of vnpu's commands and daemons.
 
-    \b
     vnpu logs --level warning --since 2h
     vnpu logs --about a --follow
     vnpu logs --grep failed --json --export failures.json
@@ -70,7 +66,7 @@ def logs(
             )
             click.echo(f"Wrote {len(entries)} entries to {export}", err=True)
         elif as_json and not follow:
-            common.print_json(list(entries))
+            print_json(list(entries))
         else:
             _print(entries, as_json)
         if follow:
@@ -86,7 +82,6 @@ def logs(
 def events(target: Target, since: str | None, about: str | None, timeout: float | None, as_json: bool) -> None:
     """Print each change to the pool as it happens: what is made, changed, deleted or failed, tasks and alerts.
 
-    \b
     vnpu events
     vnpu events --since 1h --timeout 0 --json
     """

@@ -5,19 +5,24 @@ import gc
 import importlib
 import logging
 import os
+import re
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 from vnpu import __version__
-from vnpu.cli.index import MODULE_OF
+from vnpu.cli.index import MODULE_OF, unknown_command
+from vnpu.linux import signals
 from vnpu.logs import writing
-from vnpu.model import signals
-from vnpu.model.errors import NotReady, VnpuError
-from vnpu.model.events import EVENT
+from vnpu.logs.events import EVENT
+from vnpu.types.errors import NotReady, VnpuError
+
+if TYPE_CHECKING:
+    from vnpu.config.input_file import InputFile
 
 
 def _lacking(error: ModuleNotFoundError) -> str:
@@ -44,6 +49,8 @@ class _LazyGroup(click.Group):
         except ModuleNotFoundError as error:  # So that `vnpu --help` works in a guest, which has only some libraries.
             return _refusing(cmd_name, error)
         command = next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
+        # Examples are not rewrapped.
+        command.help = re.sub(r"\n\n( *)vnpu ", "\n\n\\1\b\n\\1vnpu ", command.help or "")
         if ctx and ctx.resilient_parsing:  # A line is being completed.
             from vnpu.cli.names import offer_names
 
@@ -53,6 +60,8 @@ class _LazyGroup(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in MODULE_OF and not args[0].startswith("-") and not ctx.resilient_parsing:
+            raise unknown_command(args[0])
         name, command, arguments = super().resolve_command(ctx, args)
         uri = ctx.params.get("uri") or os.environ.get("LIBVIRT_DEFAULT_URI", "")
         if command and uri.startswith("qemu+ssh:") and not ctx.resilient_parsing:
@@ -67,7 +76,9 @@ class _LazyGroup(click.Group):
 
         for title, commands in sections(ctx).items():
             with formatter.section(title):
-                formatter.write_dl([(str(one.name), one.get_short_help_str(formatter.width - 20)) for one in commands])
+                formatter.write_dl(
+                    [(str(command.name), command.get_short_help_str(sys.maxsize)) for command in commands]
+                )
 
 
 class _Formatter(logging.Formatter):
@@ -88,37 +99,20 @@ def _set_up_logging(verbose: bool) -> None:
     logging.getLogger().setLevel(logging.INFO if verbose else logging.WARNING)
 
 
+def _path_option(name: str, meaning: str, **checks: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    variable, kind = f"VNPU_{name.upper().replace('-', '_')}", click.Path(path_type=Path, **checks)
+    return click.option(f"--{name}", type=kind, envvar=variable, help=f"{meaning}  [env: {variable}]")
+
+
 @click.group(cls=_LazyGroup, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("-c", "--connect", "uri", metavar="URI", help="libvirt's URI.  [env: LIBVIRT_DEFAULT_URI]")
-@click.option(
-    "--state-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    envvar="VNPU_STATE_DIR",
-    help="The ledger's folder.  [env: VNPU_STATE_DIR]",
-)
-@click.option(
-    "--sysfs-root",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    envvar="VNPU_SYSFS_ROOT",
-    help="The folder that holds devices/ and bus/.  [env: VNPU_SYSFS_ROOT]",
-)
-@click.option(
-    "--settings",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    envvar="VNPU_SETTINGS",
-    help="The host's settings file.  [env: VNPU_SETTINGS]",
-)
+@_path_option("state-dir", "The ledger's folder.", file_okay=False)
+@_path_option("sysfs-root", "The folder that holds devices/ and bus/.", exists=True, file_okay=False)
+@_path_option("settings", "The host's settings file.", exists=True, dir_okay=False)
 @click.option("-v", "--verbose", is_flag=True, help="Name each step as it starts.")
 @click.version_option(__version__, prog_name="vnpu")
 @click.pass_context
-def cli(
-    context: click.Context,
-    uri: str | None,
-    state_dir: Path | None,
-    sysfs_root: Path | None,
-    settings: Path | None,
-    verbose: bool,
-) -> None:
+def cli(context: click.Context, /, uri: str | None, verbose: bool, **paths: Path | None) -> None:
     """Split accelerators, and hand the slices to VMs and containers.
 
     With no command it opens a shell, which keeps these options.
@@ -127,15 +121,25 @@ def cli(
     vnpu help slice-create
     vnpu -c qemu:///system list --all
     """
+    from vnpu.cli.common import FILES
     from vnpu.manager.target import Target
 
     _set_up_logging(verbose)
-    context.obj = Target.of(uri, state_dir, sysfs_root, settings)
+    context.meta.setdefault(FILES, context.obj or {})
+    context.obj = Target.of(uri, **paths)
     writing.keep_in(context.obj.layout.state, f"vnpu-{context.invoked_subcommand or 'shell'}")
     if context.invoked_subcommand is None:
         from vnpu.cli.shell import Shell
 
         context.exit(Shell(context).run())
+
+
+@click.command("remote-command", hidden=True)
+def remote_command() -> None:
+    """The far end of a command over SSH."""
+    from vnpu.fleet.remote_request import serve
+
+    serve(main)
 
 
 def _fail(message: str, status: int) -> NoReturn:
@@ -145,14 +149,14 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
-def main(*arguments: str) -> None:
+def main(*arguments: str, files: "dict[str, InputFile] | None" = None) -> None:
     # Most of a command's life is imports, and collecting during them and at exit finds nothing.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     # Under nohup, SIGHUP stays ignored.
-    signals.interrupt_on(*(one for one in signals.STOPPING if signal.getsignal(one) != signal.SIG_IGN))
+    signals.interrupt_on(*(number for number in signals.STOPPING if signal.getsignal(number) != signal.SIG_IGN))
     try:
-        sys.exit(cli.main(arguments or None, prog_name="vnpu", standalone_mode=False))
+        sys.exit(cli.main(arguments or None, prog_name="vnpu", standalone_mode=False, obj=files))
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

@@ -59,16 +59,20 @@ def sections(root: click.Context) -> dict[str, list[click.Command]]:
 
 def entry(command: click.Command) -> Entry:
     blocks = inspect.cleandoc(command.help or "").split("\n\n")
-    paragraphs = [" ".join(block.split()) for block in blocks if not block.startswith("\b")]
-    examples = [line for block in blocks if block.startswith("\b") for line in block.splitlines()[1:]]
+    paragraphs = [" ".join(block.split()) for block in blocks if not _is_examples(block)]
+    examples = [line for block in filter(_is_examples, blocks) for line in block.lstrip("\b\n").splitlines()]
     options = _options(command)
-    own = {_flags(one): _meaning(one) for one in options if one.name not in _COMMON}
-    words = [_argument(one) for one in command.params if isinstance(one, click.Argument)]
-    words += [_flags(one) for one in options if one.required]
-    words += ["[OPTIONS]"] if any(not one.required and one.name not in _COMMON for one in options) else []
-    words += [f"[{one.opts[0]}]" for one in options if one.name in _COMMON]
+    own = {_flags(option): _meaning(option) for option in options if option.name not in _COMMON}
+    words = [_argument(argument) for argument in command.params if isinstance(argument, click.Argument)]
+    words += [_flags(option) for option in options if option.required]
+    words += ["[OPTIONS]"] if any(not option.required and option.name not in _COMMON for option in options) else []
+    words += [f"[{option.opts[0]}]" for option in options if option.name in _COMMON]
     named = [*words, "[COMMAND]"] if isinstance(command, click.Group) else [str(command.name), *words]
     return Entry(" ".join(["vnpu", *named]), paragraphs, own, examples)
+
+
+def _is_examples(block: str) -> bool:
+    return block.lstrip("\b\n").startswith("vnpu ")
 
 
 def markdown(root: click.Context) -> str:
@@ -76,9 +80,9 @@ def markdown(root: click.Context) -> str:
         cells = ((f"`{key}`".replace("|", r"\|"), text.replace("|", r"\|")) for key, text in rows.items())
         return ["\n".join([f"| {head} | |", "|---|---|", *(f"| {key} | {text} |" for key, text in cells)])] * bool(rows)
 
-    def described(one: Entry) -> list[str]:
-        examples = "\n".join(["```sh", *one.examples, "```"])
-        return [f"`{one.usage}`", *one.paragraphs, *table("option", one.options), examples]
+    def described(entry: Entry) -> list[str]:
+        examples = "\n".join(["```sh", *entry.examples, "```"])
+        return [f"`{entry.usage}`", *entry.paragraphs, *table("option", entry.options), examples]
 
     blocks = ["# Command reference", "Made by `vnpu manual --markdown`. [Commands](commands.md) has the conventions."]
     blocks += [*described(entry(root.command)), *table("where a command lists it", _common_options(root))]
@@ -93,9 +97,9 @@ def man_page(root: click.Context) -> str:
     def tagged(rows: dict[str, str]) -> list[str]:
         return [line for key, text in rows.items() for line in (".TP", _roff(f"`{key}`"), _roff(text))]
 
-    def described(one: Entry) -> list[str]:
-        lines = [line for text in (f"`{one.usage}`", *one.paragraphs) for line in (".PP", _roff(text))]
-        return [*lines, *tagged(one.options), ".PP", ".RS 4", ".EX", *map(_roff, one.examples), ".EE", ".RE"]
+    def described(entry: Entry) -> list[str]:
+        lines = [line for text in (f"`{entry.usage}`", *entry.paragraphs) for line in (".PP", _roff(text))]
+        return [*lines, *tagged(entry.options), ".PP", ".RS 4", ".EX", *map(_roff, entry.examples), ".EE", ".RE"]
 
     main = entry(root.command)
     lines = [f'.TH VNPU 1 "" "vnpu {__version__}" "User Commands"', ".nh", ".ad l"]
@@ -109,12 +113,12 @@ def man_page(root: click.Context) -> str:
 
 
 def _options(command: click.Command) -> list[click.Option]:
-    return [one for one in command.params if isinstance(one, click.Option) and not one.hidden]
+    return [option for option in command.params if isinstance(option, click.Option) and not option.hidden]
 
 
 def _common_options(root: click.Context) -> dict[str, str]:
-    options = [one for commands in sections(root).values() for command in commands for one in _options(command)]
-    return {one.opts[0]: _meaning(one) for one in reversed(options) if one.name in _COMMON}
+    options = [option for commands in sections(root).values() for command in commands for option in _options(command)]
+    return {option.opts[0]: _meaning(option) for option in reversed(options) if option.name in _COMMON}
 
 
 def _value(parameter: click.Parameter) -> str:

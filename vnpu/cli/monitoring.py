@@ -1,37 +1,24 @@
 """Commands that show what cards and slices are doing."""
 
-import json
-import logging
-import os
 import sys
 import time
-from collections.abc import Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 
 import click
 
 from vnpu.cli import common, top_screen
-from vnpu.cli.common import Row
-from vnpu.manager import reports
+from vnpu.cli.printing import print_json, print_rows
+from vnpu.linux import signals
 from vnpu.manager.target import Target
-from vnpu.model import signals
-from vnpu.model.errors import BadInput, NotReady, VnpuError
 from vnpu.monitor import alerts, figures
-from vnpu.monitor.sampler import Sample, Sampler
+from vnpu.monitor.sampler import Sampler
+from vnpu.types.codec import to_plain
+from vnpu.types.errors import BadInput
+from vnpu.wire.documents import Document
 
-log = logging.getLogger(__name__)
 _SECONDS = common.Number(0.1, 3600)
 _INTERVAL = click.option("--interval", type=_SECONDS, default=1.0, show_default=True, help="Seconds between samples.")
 _HOT_OPERATORS = 10
-
-
-def _samples(target: Target, interval: float, window: float = 0) -> Iterator[tuple[Sample, Sample]]:
-    sampler = Sampler(target, window)
-    sampler.take()
-    while True:
-        time.sleep(interval)
-        yield sampler.take()
 
 
 @click.command("top")
@@ -42,13 +29,12 @@ def _samples(target: Target, interval: float, window: float = 0) -> Iterator[tup
 def top(target: Target, interval: float, once: bool, as_json: bool) -> None:
     """Show what each card and slice is promised beside what it gets, live, as a tree.
 
-    \b
     vnpu top
     vnpu top --interval 5 --json
     """
-    frames = (figures.between(*pair) for pair in _samples(target, interval))
+    frames = (figures.between(*pair) for pair in Sampler(target).every(interval))
     if as_json:
-        common.print_json(next(frames))
+        print_json(next(frames))
     elif once or not sys.stdout.isatty():
         click.echo("\n".join(top_screen.lines(next(frames))))
     else:
@@ -90,41 +76,25 @@ def metrics(
 ) -> None:
     """Print the figures of `top` as Prometheus text, or serve them.
 
-    \b
     vnpu metrics
     vnpu metrics --serve
     """
-    import prometheus_client
-
-    from vnpu.monitor.metrics import Metrics
+    from vnpu.monitor import metrics
 
     if as_json and (serve or listen):
         raise BadInput("Only Prometheus text is served. Leave out --json.")
-    sampler, registry = Sampler(target, window), prometheus_client.CollectorRegistry()
-    registry.register(collector := Metrics(sampler.take()))
     if not (serve or listen):
-        time.sleep(interval)
-        collector.samples = sampler.take()
-        if as_json:
-            common.print_json(figures.between(*collector.samples))
-        else:
-            click.echo(prometheus_client.generate_latest(registry), nl=False)
+        samples = next(Sampler(target).every(interval))
+        print_json(figures.between(*samples)) if as_json else click.echo(metrics.as_text(samples), nl=False)
         return
     address, port = listen or _address(9454)
-    try:
-        server, _ = prometheus_client.start_http_server(port, address, registry)
-    except OSError as error:
-        raise NotReady(
-            f"Cannot listen on {address}, port {port}: {error.strerror}. Choose another --listen."
-        ) from error
-    click.echo(f"Serving at http://{f'[{address}]' if ':' in address else address}:{server.server_port}/metrics")
+    place = f"[{address}]" if ":" in address else address
     with signals.until_interrupted():
-        while True:
-            time.sleep(interval)
-            try:
-                collector.samples = sampler.take()
-            except VnpuError as error:  # vnpu_sample_timestamp_seconds shows that the figures are old.
-                log.warning("%s", error)
+
+        def announce(bound: int) -> None:
+            click.echo(f"Serving at http://{place}:{bound}/metrics")
+
+        metrics.serve(Sampler(target, window), interval, address, port, announce)
 
 
 @click.command("alert-list")
@@ -134,17 +104,16 @@ def metrics(
 def list_alerts(target: Target, interval: float, as_json: bool) -> None:
     """List the alerts' rules, and the cards and slices of which each is true now. `watch` raises them.
 
-    \b
     vnpu alert-list
     """
     rules = alerts.in_force(target.settings().alerts)
-    found = list(alerts.findings(rules, figures.between(*next(_samples(target, interval)))))
+    found = list(alerts.findings(rules, figures.between(*next(Sampler(target).every(interval)))))
     rows = [
         {key: getattr(rule, key) for key in ("name", "figure", "above", "below")}
-        | {"for": rule.lasting, "true_of": [one["slice"] or one["card"] for own, one in found if own is rule]}
+        | {"for": rule.lasting, "true_of": [alert.slice or alert.card for own, alert in found if own is rule]}
         for rule in rules
     ]
-    common.print_rows(rows, as_json, "name", "figure", "above", "below", "for", "true_of")
+    print_rows(rows, as_json, "name", "figure", "above", "below", "for", "true_of")
 
 
 @click.command("alert-test")
@@ -152,18 +121,13 @@ def list_alerts(target: Target, interval: float, as_json: bool) -> None:
 def test_alert(target: Target) -> None:
     """Send an alert named `test` to every receiver, whatever it matches. Exits 1 if one cannot be reached.
 
-    \b
     vnpu alert-test
     """
-    import dataclasses
+    from vnpu.monitor.delivery import send_test
 
-    from vnpu.monitor.delivery import deliver
-
-    receivers = [dataclasses.replace(one, match={}) for one in target.settings().receivers]
-    if not receivers:
+    if not (receivers := target.settings().receivers):
         raise BadInput(f"{target.settings_file} has no `receivers`, so alerts go only to the log. Add one.")
-    if problems := deliver(receivers, [alerts.alert("test", time.time(), {}, None, "This is only a test.")]):
-        raise VnpuError("\n".join(problems))
+    send_test(receivers)
     click.echo(f"Receivers reached: {len(receivers)}")
 
 
@@ -186,34 +150,16 @@ def profile(target: Target, name: str, seconds: float, output: Path | None, oper
 
     A slice that a guest has cut is named as in `top`: SLICE@INNER.
 
-    \b
     vnpu profile a --seconds 10 -o a.trace.json
     """
-    from vnpu.monitor import profile, recording
+    from vnpu.monitor import profile
 
-    manager = target.manager()
-    card = reports.one(
-        reports.cards(manager), "card", reports.one(reports.slices(manager), "slice", name.partition("@")[0])["card"]
-    )
-    if card["driver"] != "emulated":
-        where = "Run this on the host." if card["driver"] == "guest" else "Use its vendor's profiler."
-        raise BadInput(f"Only an emulated card's own host sees inside the calls of '{name}'. {where}")
     output = output or Path(f"{name}-{time.strftime('%Y%m%d-%H%M%S')}.trace.json")
-    if not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise BadInput(f"Cannot write {output}. Choose another --output.")
-    sampler, started = Sampler(target), datetime.now(UTC)
-    sampler.take()
-    began, ended, recordings = recording.record(target.layout.card_folder(card["name"]), name, seconds, operators)
-    output.write_text(json.dumps(profile.timeline(recordings, began)))
-    system = {"system": " ".join(os.uname()[::2]), "cpus": sorted(os.sched_getaffinity(0))}
-    row: Row = {"slice": name, "timeline": str(output), "started": started.isoformat(timespec="seconds")}
-    row |= {"seconds": (ended - began) / 1e9, "host": system | figures.between(*sampler.take())["host"]}
-    row |= {"card": {"name": card["name"], "engine": card["engine"]["name"], "cpus": card["cpus"]}}
-    row |= profile.summary(recordings)
-    common.print_json(row) if as_json else _print_summary(row, operators)
+    summary = profile.take(target, name, seconds, output, operators)
+    print_json(summary) if as_json else _print_summary(to_plain(summary), operators)
 
 
-def _print_summary(row: Row, operators_wanted: bool) -> None:
+def _print_summary(row: Document, operators_wanted: bool) -> None:
     size, duration = top_screen.size, top_screen.duration
     click.echo(f"Recorded:          {duration(row['seconds'])}")
     click.echo(f"Calls:             {row['calls']}, and {row['failed_calls']} failed")
@@ -222,10 +168,10 @@ def _print_summary(row: Row, operators_wanted: bool) -> None:
         rate = row.get(f"{phase}_bytes_per_second")
         moved = f"   {size(row[f'{phase}_bytes'])} at {size(rate)}/s" if rate else ""
         click.echo(f"{phase.replace('_', ' ').capitalize() + ':':<19}{duration(row[f'{phase}_seconds'])}{moved}")
-    hot = [one | {"time": duration(one["seconds"])} for one in row["operators"][:_HOT_OPERATORS]]
+    hot = [entry | {"time": duration(entry["seconds"])} for entry in row["operators"][:_HOT_OPERATORS]]
     if hot:
         click.echo()
-        common.print_rows(hot, False, "name", "type", "count", "time", "percent")
+        print_rows(hot, False, "name", "type", "count", "time", "percent")
     elif operators_wanted and row["calls"]:
         click.echo("No operators: the slice lacks the memory to load a model twice, or no session made a second call.")
     if not row["complete"]:

@@ -9,18 +9,18 @@ import click
 from click.shell_completion import CompletionItem
 
 from vnpu.cli.index import MODULE_OF
+from vnpu.libvirt import domains
 from vnpu.manager import Manager
 from vnpu.manager.target import Target
-from vnpu.model.errors import VnpuError
-from vnpu.model.records import Vm
-from vnpu.runtimes import domains
+from vnpu.types.errors import VnpuError
+from vnpu.types.records import Vm
 
 # Anything else may reach another machine: a host, a transport that runs a program, or an alias from libvirt.conf.
 _LOCAL_URI = re.compile(r"\w+(\+unix)?:///")
 
 
 def _recorded(kind: str, manager: Manager) -> list[str]:
-    return [one.record.name for one in manager.ledger.resources().values() if one.record.kind == kind]
+    return [resource.record.name for resource in manager.ledger.resources().values() if resource.record.kind == kind]
 
 
 def _vms(manager: Manager) -> list[str]:
@@ -34,12 +34,15 @@ def _cards(manager: Manager) -> list[str]:
     from vnpu.drivers import guest
 
     vnpus = {card.address: card.name for card in guest.cards(manager.layout)}
-    real = [at for at, one in manager.topology.functions.items() if one.is_accelerator and one.parent is None]
+    real = [
+        at for at, function in manager.topology.functions.items() if function.is_accelerator and function.parent is None
+    ]
     return [*_recorded("card", manager), *vnpus.values(), *(address for address in real if address not in vnpus)]
 
 
 def _containers(manager: Manager) -> list[str]:
-    return [*_recorded("container", manager), *(one.name for vm in manager.records(Vm) for one in vm.spec.containers)]
+    in_vms = [container.name for vm in manager.records(Vm) for container in vm.spec.containers]
+    return [*_recorded("container", manager), *in_vms]
 
 
 def _tasks(manager: Manager) -> list[str]:

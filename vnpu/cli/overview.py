@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 import click
 
 from vnpu.cli import common
-from vnpu.cli.common import Row, cell
-from vnpu.manager import holdings
+from vnpu.cli.printing import cell, print_drawing, print_json, print_rows
+from vnpu.manager import card_tree
+from vnpu.manager.card_tree import Branch
 from vnpu.manager.target import Target
-from vnpu.model.errors import NotReady, VnpuError
-from vnpu.model.transports import AUTO, TRANSPORTS
+from vnpu.types.errors import NotReady, VnpuError
+from vnpu.types.transports import AUTO, TRANSPORTS
 
 if TYPE_CHECKING:
     from rich.tree import Tree
@@ -23,14 +24,13 @@ if TYPE_CHECKING:
 def doctor(target: Target, as_json: bool) -> None:
     """Check this host, with a fix for each finding. Exits 5 if something cannot work.
 
-    \b
     vnpu doctor
     """
-    from vnpu.provision.doctor import examine
+    from vnpu.tools.doctor import examine
 
     findings = examine(target.layout, target.uri)
     if as_json:
-        common.print_json([finding._asdict() for finding in findings])
+        print_json(findings)
     for finding in () if as_json else findings:
         click.echo(f"{finding.status:<8}{finding.check:<14}{finding.detail}")
     if any(finding.status == "fail" for finding in findings):
@@ -46,18 +46,17 @@ def demo(target: Target, transport: str, as_json: bool) -> None:
 
     If vfio-user is asked for and this host's QEMU lacks it, a private one is unpacked.
 
-    \b
     vnpu demo --transport ivshmem
     """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it on import.
-    from vnpu.provision.demo import run_demo
+    from vnpu.tools.demo import run_demo
 
     used, results = run_demo(target.layout, target.uri, transport, lambda message: click.echo(message, err=as_json))
     if as_json:
-        common.print_json({"transport": used, "modes": results})
+        print_json({"transport": used, "modes": results})
     else:
         click.echo()
-        common.print_rows(results, False, "mode", "workloads", "matches_native")
+        print_rows(results, False, "mode", "workloads", "matches_native")
     wrong = [str(result["mode"]) for result in results if not result["matches_native"]]
     if wrong:
         raise VnpuError(f"The output differs from ONNX Runtime's own in: {', '.join(wrong)}. Please report this.")
@@ -70,26 +69,25 @@ def demo(target: Target, transport: str, as_json: bool) -> None:
 def tree(target: Target, timeout: float, as_json: bool) -> None:
     """Draw each card with its slices, the VMs that hold them, their guests' slices, and containers.
 
-    \b
     vnpu tree
     """
     from rich.tree import Tree
 
-    cards = holdings.tree(target.manager(), timeout)
+    cards = card_tree.tree(target.manager(), timeout)
     if as_json:
-        common.print_json(cards)
+        print_json(cards)
         return
     for card in cards:
         drawing = Tree(_label(card))
         _draw(drawing, card)
-        common.print_drawing(drawing)
+        print_drawing(drawing)
 
 
-def _draw(branch: "Tree", node: Row) -> None:
-    for child in node["children"]:
+def _draw(branch: "Tree", node: Branch) -> None:
+    for child in node.children:
         _draw(branch.add(_label(child)), child)
 
 
-def _label(node: Row) -> str:
-    facts = [cell(key, node[key]) for key in ("share", "memory", "policy", "state") if node.get(key)]
-    return f"{node['kind']} {cell('name', node['name'])}" + (f"  ({', '.join(facts)})" if facts else "")
+def _label(node: Branch) -> str:
+    facts = [cell(key, getattr(node, key)) for key in ("share", "memory", "policy", "state") if getattr(node, key)]
+    return f"{node.kind} {cell('name', node.name)}" + (f"  ({', '.join(facts)})" if facts else "")

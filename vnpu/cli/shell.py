@@ -14,10 +14,9 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import ShellComplete, split_arg_string
 
-from vnpu.host import daemons
-from vnpu.model import signals
-from vnpu.model.errors import BadInput
-from vnpu.runtimes import domains
+from vnpu.libvirt import domains
+from vnpu.linux import daemons, signals
+from vnpu.types.errors import BadInput
 
 _OWN_COMMANDS = ("connect", "exit", "quit")
 _HISTORY_LINES = 1000

@@ -13,22 +13,22 @@ import click
 
 from vnpu.cli import common
 from vnpu.cli.common import parsed_by
+from vnpu.cli.printing import Done, print_change, print_details, print_json, print_rows
+from vnpu.config import spec_file
+from vnpu.config.value import Value
 from vnpu.manager.target import Target
-from vnpu.model.errors import BadInput
-from vnpu.model.units import WHOLE, parse_name, parse_share_or_zero, parse_size
 from vnpu.tasks import checks, keeper, reports
 from vnpu.tasks.pool import Pool
 from vnpu.tasks.task import FINISHED, STRATEGIES, WAITING, Need, Request, Task
+from vnpu.types.codec import to_plain
+from vnpu.types.errors import BadInput
+from vnpu.types.units import WHOLE, parse_name, parse_share_or_zero, parse_size
 
-_NEED_KEYS: dict[str, Callable[[str], object]] = {
-    "label": str,
-    "share": parse_share_or_zero,
-    "memory": parse_size,
-    "template": str,
-    "card": str,
-}
+_NEED_KEYS: dict[str, Callable[[str], object]] = {"label": str, "share": parse_share_or_zero, "memory": parse_size}
+_NEED_KEYS |= {"template": str, "card": str}
 _SLICE_HELP = f"One of several slices, each with its own size and card. The keys are {', '.join(_NEED_KEYS)}."
 _CARDS_HELP = "A slice of that size on each of so many cards, or with no size the whole cards."
+_GRACE_HELP, _SECONDS = "Seconds from SIGTERM to SIGKILL.", click.IntRange(0, 86400)
 _PRIORITIES = click.IntRange(-checks.MOST_PRIORITY, checks.MOST_PRIORITY)
 
 
@@ -46,7 +46,7 @@ def _need(text: str) -> Need:
 
 
 def _needs(options: dict[str, Any]) -> tuple[Need, ...]:
-    size = common.given({key: options[key] for key in ("share", "memory", "template", "card")})
+    size = {key: options[key] for key in ("share", "memory", "template", "card") if options[key] is not None}
     if options["slices"]:
         if size or options["cards"]:
             raise BadInput("With --slice, each slice has its own size and card. Move the other options into it.")
@@ -81,10 +81,8 @@ def _request(options: dict[str, Any]) -> Request:
     )
     if not (options["image"] or options["volumes"]):
         return request
-    from vnpu.host import spec_file, yaml_tree
-
-    image = spec_file.read_image(yaml_tree.of(options["image"], "--image")) if options["image"] else None
-    volumes = tuple(spec_file.read_volume(yaml_tree.of(one, "--volume")) for one in options["volumes"])
+    image = spec_file.read_image(Value.of(options["image"], "--image")) if options["image"] else None
+    volumes = tuple(spec_file.read_volume(Value.of(volume, "--volume")) for volume in options["volumes"])
     return replace(request, image=image, volumes=volumes)
 
 
@@ -112,14 +110,13 @@ def submit(target: Target, /, dry_run: bool, as_json: bool, **options: Any) -> N
 
     Its program finds its slices as under `vnpu exec`, and each one in the variable VNPU_SLICE_LABEL.
 
-    \b
     vnpu task-submit --share 25 --memory 1GiB -- python3 infer.py
     vnpu task-submit --name train --cards 2 --priority 10 --image trainer
     vnpu task-submit --slice label=detect,share=50 --slice label=read,share=20 -- python3 plates.py
     """
     task = Pool(target, dry_run).submit(_request(options))
     if as_json:
-        common.print_json({"changed": True, **reports.row(task)})
+        print_json({"changed": True, **to_plain(reports.of(task))})
     elif not dry_run:
         click.echo(f"Submitted task '{task.name}'")
     else:
@@ -128,11 +125,11 @@ def submit(target: Target, /, dry_run: bool, as_json: bool, **options: Any) -> N
 
 
 def _print_tasks(tasks: list[Task], as_json: bool) -> None:
-    rows = [reports.row(task) for task in tasks]
+    rows = to_plain(list(map(reports.of, tasks)))
     if not as_json:
         rows = [row | {"slices": [held["name"] for held in row["slices"]]} for row in rows]
     columns = ("id", "name", "state", "owner", "priority", "slices", "cards", "exit_code", "reason")
-    common.print_rows(rows, as_json, *columns)
+    print_rows(rows, as_json, *columns)
 
 
 @click.command("task-list")
@@ -142,7 +139,6 @@ def _print_tasks(tasks: list[Task], as_json: bool) -> None:
 def list_tasks(target: Target, with_ended: bool, as_json: bool) -> None:
     """List the tasks that run, with their slices and cards, and those that wait, with the reason.
 
-    \b
     vnpu task-list --all
     """
     _print_tasks(Pool(target).tasks(with_ended), as_json)
@@ -155,15 +151,14 @@ def list_tasks(target: Target, with_ended: bool, as_json: bool) -> None:
 def info(target: Target, name: str, as_json: bool) -> None:
     """Show what a task asked for, what it got, and when.
 
-    \b
     vnpu task-info train
     """
-    row = reports.row(Pool(target).find(name))
+    row = to_plain(reports.of(Pool(target).find(name)))
     if not as_json:
         times = {key: row[key] for key in ("submitted", "started", "ended") if row[key] is not None}
         row |= {key: f"{datetime.datetime.fromtimestamp(at):%F %T}" for key, at in times.items()}
         row |= {"command": shlex.join(row["command"]) or None}
-    common.print_details(row, as_json)
+    print_details(row, as_json)
 
 
 @click.command("task-logs")
@@ -174,7 +169,6 @@ def info(target: Target, name: str, as_json: bool) -> None:
 def logs(target: Target, name: str, follow: bool, tail: int | None) -> None:
     """Print a task's output.
 
-    \b
     vnpu task-logs train --follow
     """
     for chunk in Pool(target).output(name, follow, tail):
@@ -183,29 +177,20 @@ def logs(target: Target, name: str, follow: bool, tail: int | None) -> None:
 
 @click.command("task-cancel")
 @click.argument("names", metavar="TASK...", nargs=-1, required=True)
-@click.option(
-    "--time",
-    "grace",
-    type=click.IntRange(0, 86400),
-    default=keeper.DEFAULT_GRACE,
-    show_default=True,
-    help="Seconds from SIGTERM to SIGKILL.",
-)
+@click.option("--time", "grace", type=_SECONDS, default=keeper.DEFAULT_GRACE, show_default=True, help=_GRACE_HELP)
 @common.dry_run
 @common.as_json
 @click.pass_obj
 def cancel(target: Target, names: tuple[str, ...], grace: int, dry_run: bool, as_json: bool) -> None:
     """Take tasks out of the queue, or stop them and give their slices back.
 
-    \b
     vnpu task-cancel train task-12
     """
     tasks = Pool(target, dry_run).cancel(names, grace)
     if as_json:
-        common.print_json({"changed": bool(tasks), "tasks": [reports.row(task) for task in tasks]})
+        print_json({"changed": bool(tasks), "tasks": [reports.of(task) for task in tasks]})
     else:
-        lines = [f"{'Would cancel' if dry_run else 'Cancelled'} task '{task.name}'" for task in tasks]
-        click.echo("\n".join(lines) or "Nothing to change")
+        print_change(Done("cancel", "Cancelled", [f"task '{task.name}'" for task in tasks]), False, dry_run)
 
 
 @click.command("task-wait")
@@ -216,7 +201,6 @@ def cancel(target: Target, names: tuple[str, ...], grace: int, dry_run: bool, as
 def wait(target: Target, names: tuple[str, ...], timeout: float | None, as_json: bool) -> None:
     """Wait for tasks to end, or for all that wait or run now. The status is 1 if any failed or was cancelled.
 
-    \b
     vnpu task-wait train --timeout 3600
     """
     pool = Pool(target)

@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vnpu.cli.common import Row, cell, table_lines
+from vnpu.cli.printing import cell, table_lines
+from vnpu.monitor.figures import Figures, Period
+from vnpu.types.codec import to_plain
 
 
 def size(count: float) -> str:
@@ -39,26 +41,25 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def lines(report: Row) -> list[str]:
-    host, children = report["host"], defaultdict(list)
-    for row in report["slices"]:
-        children[row["card"], row["parent"]].append(row)
+def lines(period: Period) -> list[str]:
+    host, children = period.host, defaultdict(list)
+    for own in period.slices:
+        children[own.card, own.parent].append(own)
 
-    def branch(row: Row, twig: str, indent: str) -> Iterator[list[str]]:
-        name = (
-            twig
-            + cell("name", row["name"])
-            + (f" {row['temperature_celsius']:g}°C" if "temperature_celsius" in row else "")
-        )
-        yield [name, *("-" if row.get(key) is None else shown(row[key]) for key, shown in _COLUMNS.values())]
-        own = children[row["card"], row["name"] if row["kind"] == "slice" else None]
-        for child in own:
-            is_last = child is own[-1]
+    def branch(row: Figures, twig: str, indent: str) -> Iterator[list[str]]:
+        known = to_plain(row)
+        heat = f" {known['temperature_celsius']:g}°C" if "temperature_celsius" in known else ""
+        cells = ("-" if known.get(key) is None else shown(known[key]) for key, shown in _COLUMNS.values())
+        yield [twig + cell("name", row.name) + heat, *cells]
+        below = children[row.card, row.name if row.kind == "slice" else None]
+        for child in below:
+            is_last = child is below[-1]
             yield from branch(child, indent + ("└─ " if is_last else "├─ "), indent + ("   " if is_last else "│  "))
 
-    names = {card["name"] for card in report["cards"]}
-    roots = [*report["cards"], *(row for row in report["slices"] if row["card"] not in names)]
-    cpu = _PERCENT(host["cpu_utilization"]) if "cpu_utilization" in host else "-"
-    clock = time.strftime("%H:%M:%S", time.localtime(report["time"]))
-    head = f"{clock}   host CPU {cpu}   memory {size(host['memory_used'])} of {size(host['memory'])}"
-    return [head, "", *table_lines([["Name", *_COLUMNS], *(one for row in roots for one in branch(row, "", ""))], "  ")]
+    names = {card.name for card in period.cards}
+    roots = [*period.cards, *(row for row in period.slices if row.card not in names)]
+    cpu = "-" if host.cpu_utilization is None else _PERCENT(host.cpu_utilization)
+    clock = time.strftime("%H:%M:%S", time.localtime(period.time))
+    head = f"{clock}   host CPU {cpu}   memory {size(host.memory_used)} of {size(host.memory)}"
+    lines = [line for row in roots for line in branch(row, "", "")]
+    return [head, "", *table_lines([["Name", *_COLUMNS], *lines], "  ")]

@@ -6,12 +6,15 @@ import sys
 import click
 
 from vnpu.cli import common
-from vnpu.manager import changes, consoles, lifecycle, reports
+from vnpu.cli.printing import Done, cell, print_json, print_rows
+from vnpu.libvirt import domains
+from vnpu.libvirt.guest_agent import Finished
+from vnpu.manager import changes, consoles, lifecycle, vm_reports
+from vnpu.manager.core import Manager
 from vnpu.manager.target import Target
-from vnpu.model.belongings import Discard
-from vnpu.model.errors import BadInput
-from vnpu.runtimes import domains
-from vnpu.runtimes.guest import Finished
+from vnpu.types.errors import BadInput
+from vnpu.types.reports import Change, Outcome
+from vnpu.types.storage import Discard
 
 _vm = click.argument("name", metavar="VM")
 _GUEST_COLUMNS = {
@@ -21,139 +24,93 @@ _GUEST_COLUMNS = {
 }
 
 
-@click.command("list")
+@common.reporting("list", "name", "state", "managed", "slices")
 @click.option("--all", "everything", is_flag=True, help="Also those that are shut off.")
-@common.as_json
-@click.pass_obj
-def list_vms(target: Target, everything: bool, as_json: bool) -> None:
+def list_vms(manager: Manager, everything: bool) -> object:
     """List the running VMs.
 
-    \b
     vnpu list --all
     """
-    rows = [row for row in reports.vms(target.manager()) if everything or row["state"] != "shut off"]
-    common.print_rows(rows, as_json, "name", "state", "managed", "slices")
+    return [vm for vm in vm_reports.vms(manager) if everything or vm.state != "shut off"]
 
 
-@click.command("dominfo")
+@common.reporting("dominfo")
 @_vm
-@common.as_json
-@click.pass_obj
-def dominfo(target: Target, name: str, as_json: bool) -> None:
+def dominfo(manager: Manager, name: str) -> object:
     """Show a VM's state, size, slices and addresses.
 
-    \b
     vnpu dominfo infer
     """
-    common.print_details(reports.vm_info(target.manager(), name), as_json)
+    return vm_reports.details(manager, name)
 
 
-@click.command("start")
+@common.changing("start", slow=True)
 @_vm
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def start(target: Target, name: str, dry_run: bool, as_json: bool) -> None:
+def start(manager: Manager, name: str) -> Done:
     """Start a VM, and the containers that its spec names.
 
-    \b
     vnpu start infer
     """
-    common.show_progress()
-    if lifecycle.start_vm(target.manager(dry_run), name):
-        common.print_outcome("start", f"VM '{name}'", as_json, dry_run)
-    elif as_json:
-        common.print_json({"changed": False})
-    else:
-        click.echo(f"VM '{name}' is running already")
+    return Done("start", "Started", [f"VM '{name}'"] * lifecycle.start_vm(manager, name))
 
 
-@click.command("reboot")
+@common.changing("reboot", slow=True)
 @_vm
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def reboot(target: Target, name: str, dry_run: bool, as_json: bool) -> None:
+def reboot(manager: Manager, name: str) -> Done:
     """Ask a VM's guest to reboot. If its spec names containers, wait for it and start them again.
 
-    \b
     vnpu reboot infer
     """
-    common.show_progress()
-    lifecycle.reboot_vm(target.manager(dry_run), name)
-    common.print_outcome("reboot", f"VM '{name}'", as_json, dry_run)
+    lifecycle.reboot_vm(manager, name)
+    return Done("reboot", "Rebooted", [f"VM '{name}'"])
 
 
-@click.command("shutdown")
+@common.changing("shutdown")
 @_vm
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def shutdown(target: Target, name: str, dry_run: bool, as_json: bool) -> None:
+def shutdown(manager: Manager, name: str) -> Done:
     """Ask a VM's guest to shut down, without waiting. It keeps its slices.
 
-    \b
     vnpu shutdown infer
     """
-    lifecycle.shut_down_vm(target.manager(dry_run), name)
-    common.print_outcome("shut down", f"VM '{name}'", as_json, dry_run)
+    lifecycle.shut_down_vm(manager, name)
+    return Done("shut down", "Shutting down", [f"VM '{name}'"])
 
 
-@click.command("destroy")
+@common.changing("destroy")
 @_vm
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def destroy(target: Target, name: str, dry_run: bool, as_json: bool) -> None:
+def destroy(manager: Manager, name: str) -> Done:
     """Cut a VM's power. It keeps its disk and its slices.
 
-    \b
     vnpu destroy infer
     """
-    lifecycle.destroy_vm(target.manager(dry_run), name)
-    common.print_outcome("destroy", f"VM '{name}'", as_json, dry_run)
+    lifecycle.destroy_vm(manager, name)
+    return Done("destroy", "Destroyed", [f"VM '{name}'"])
 
 
-@click.command("autostart")
+@common.changing("autostart")
 @_vm
 @click.option("--disable", is_flag=True, help="No longer start it with the host.")
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def autostart(target: Target, name: str, disable: bool, dry_run: bool, as_json: bool) -> None:
+def autostart(manager: Manager, name: str, disable: bool) -> Done:
     """Have libvirt start a VM when the host boots.
 
     Its slices must be back by then, which `install-units` sees to.
 
-    \b
     vnpu autostart infer
     """
-    changed = lifecycle.set_autostart(target.manager(dry_run), name, not disable)
-    if as_json:
-        common.print_json({"changed": changed})
-    else:
-        said = f"VM '{name}' {'would' if dry_run else 'will'} {'not ' * disable}start with the host"
-        click.echo(said if changed else "Nothing to change")
+    changed = lifecycle.set_autostart(manager, name, not disable)
+    return Done("set", "Set", [f"VM '{name}' {'not ' * disable}to start with the host"] * changed)
 
 
-@click.command("undefine")
+@common.changing("undefine")
 @_vm
 @common.discard_options
-@common.dry_run
-@common.as_json
-@click.pass_obj
-def undefine(target: Target, name: str, discard: Discard, dry_run: bool, as_json: bool) -> None:
+def undefine(manager: Manager, name: str, discard: Discard) -> Outcome:
     """Remove a VM that is shut off, and free its slices and CPUs. Its disk and attached slices are kept.
 
-    \b
     vnpu undefine infer --remove-all-storage
     """
-    report = changes.report(lifecycle.undefine_vm(target.manager(dry_run), name, discard))
-    if as_json:
-        common.print_json(report | {"changed": True})
-    else:
-        done = f"{'Would undefine' if dry_run else 'Undefined'} VM '{name}'"
-        click.echo("\n".join([done, *common.storage_lines(report, dry_run)]))
+    outcome = changes.report(lifecycle.undefine_vm(manager, name, discard))
+    return outcome if outcome.changed else Outcome(True, (Change("delete", "vm", name),))
 
 
 @click.command("console")
@@ -163,7 +120,6 @@ def undefine(target: Target, name: str, discard: Discard, dry_run: bool, as_json
 def console(target: Target, name: str, force: bool) -> None:
     """Connect to a VM's serial console, through virsh. Ctrl-] leaves it.
 
-    \b
     vnpu console infer
     """
     command = consoles.command(target.uri, name, force)
@@ -179,7 +135,6 @@ def console(target: Target, name: str, force: bool) -> None:
 def console_log(target: Target, name: str, tail: int | None) -> None:
     """Print what a VM has written to its serial console since it was started, without control codes.
 
-    \b
     vnpu console-log infer --tail 20
     """
     lines = consoles.log_lines(target.uri, name)
@@ -193,7 +148,6 @@ def console_log(target: Target, name: str, tail: int | None) -> None:
 def dumpxml(target: Target, name: str, inactive: bool) -> None:
     """Print a VM's domain XML, as libvirt has it.
 
-    \b
     vnpu dumpxml infer --inactive
     """
     target.manager()
@@ -208,7 +162,6 @@ def dumpxml(target: Target, name: str, inactive: bool) -> None:
 def guest_exec(target: Target, name: str, command: tuple[str, ...], timeout: float | None) -> None:
     """Run a program as root in a guest, then pass on its output and exit status.
 
-    \b
     vnpu guest-exec infer -- vnpu card-list
     """
     pass_on(lifecycle.guest_of(target.manager(), name).run(command, timeout=timeout))
@@ -222,18 +175,17 @@ def guest_exec(target: Target, name: str, command: tuple[str, ...], timeout: flo
 def guest_info(target: Target, name: str, timeout: float, as_json: bool) -> None:
     """Ask a guest for its vNPUs, slices, containers and health.
 
-    \b
     vnpu guest-info infer --timeout 10
     """
-    report = reports.guest_info(target.manager(), name, timeout)
+    report = vm_reports.guest(target.manager(), name, timeout)
     if as_json:
-        common.print_json(report)
+        print_json(report)
         return
-    click.echo("\n".join(common.cell("", line) for line in (f"Health: {report['health']}", *report["problems"])))
+    click.echo("\n".join(cell("", line) for line in (f"Health: {report.health}", *report.problems)))
     for kind, columns in _GUEST_COLUMNS.items():
-        if report[kind]:
+        if getattr(report, kind):
             click.echo(f"\n{kind.title()}:")
-            common.print_rows(report[kind], False, "name", *columns)
+            print_rows(getattr(report, kind), False, "name", *columns)
 
 
 def pass_on(finished: Finished) -> None:

@@ -3,19 +3,20 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from vnpu.drivers.mechanism import change_of_card, check_card, on_card
-from vnpu.host import cdi_files, device_use, kernel, npu_smi, sysfs, tools
-from vnpu.host.machine import make_folder
-from vnpu.model.errors import NotReady, VnpuError
-from vnpu.model.host import Host
-from vnpu.model.plan import Action, Args, Step
-from vnpu.model.records import Card, Slice
-from vnpu.model.topology import HUAWEI, is_vfio
-from vnpu.render import cdi
+from vnpu.containers import cdi
+from vnpu.drivers import npu_smi
+from vnpu.drivers.mechanism import CardRef
+from vnpu.linux import device_use, kernel, sysfs, tools
+from vnpu.linux.machine import make_folder
+from vnpu.types.errors import NotReady, VnpuError
+from vnpu.types.host import Host
+from vnpu.types.plan import Step
+from vnpu.types.records import Slice
+from vnpu.types.topology import HUAWEI, is_vfio
 from vnpu.wire.sockets import STATE_FILE
 
 DEV = Path("/dev")
@@ -66,11 +67,9 @@ def whole_card(root: Path, address: str) -> Edits:
     driver = sysfs.link_name(folder / "driver")
     if not own or is_vfio(driver):
         return Edits({})
-    return (
-        ascend_edits(own)
-        if sysfs.number(folder / "vendor") == HUAWEI
-        else Edits(own | _existing(_SHARED.get(driver or "", ())))
-    )
+    if sysfs.number(folder / "vendor") == HUAWEI:
+        return ascend_edits(own)
+    return Edits(own | _existing(_SHARED.get(driver or "", ())))
 
 
 def user_of(root: Path, address: str) -> str | None:
@@ -82,46 +81,58 @@ def user_of(root: Path, address: str) -> str | None:
 
 def check_unused(root: Path, address: str) -> None:
     """Unbinding a device that is in use can take the host down, or block for ever."""
-    if cause := device_use.lifelines(root).get(address) or user_of(root, address):
+    if cause := device_use.used_by_host(root).get(address) or user_of(root, address):
         raise VnpuError(f"The device {address} is in use: {cause}. End that, or choose another.")
 
 
-def step(action: str, host: Host, card: Card, granted: Slice, **more: object) -> Step:
-    files = {"path": str(host.layout.cdi_file(granted.name)), "folder": str(host.layout.slices / granted.name)}
-    wanted = {"cdi_name": granted.attachment.cdi_name, "required": granted.owner is not None}
-    return Step(action, on_card(host, card) | files | wanted | more)
+@dataclass(frozen=True)
+class CdiTarget:
+    path: Path
+    folder: Path  # Where the slice's state is told.
+    name: str | None  # None for a slice that a VM has.
+    required: bool
+
+    @classmethod
+    def of(cls, host: Host, granted: Slice) -> "CdiTarget":
+        files = host.layout.cdi_file(granted.name), host.layout.slices / granted.name
+        return cls(*files, granted.attachment.cdi_name, granted.owner is not None)
 
 
-def cdi_action(edits_of: Callable[[Args], Edits]) -> Action:
+class ExposeNodes(Step, action="passthrough.cdi", summary="setting its CDI file"):
     """Nodes come and go with their driver, so they are looked for when the file is written."""
 
-    def content(args: Args) -> object:
-        edits = edits_of(args) if args["cdi_name"] and not change_of_card(args) else Edits({})
-        return cdi.nodes_file(args["cdi_name"], Path(args["folder"]), *edits) if edits.nodes else None
+    card: CardRef
+    target: CdiTarget
 
-    def write(args: Args) -> None:
-        if args["cdi_name"] and args["required"]:
-            check_card(args)
-        wanted = content(args)
-        if wanted is None and args["cdi_name"] and args["required"]:
-            raise NotReady(f"The card {args['card']} has no device nodes to give a container. Load its driver.")
+    def edits(self) -> Edits:
+        return whole_card(self.card.sysfs, str(self.card))
+
+    def do(self) -> None:
+        target = self.target
+        if target.name and target.required:
+            self.card.check()
+        wanted = self._content()
+        if wanted is None and target.name and target.required:
+            raise NotReady(f"The card {self.card} has no device nodes to give a container. Load its driver.")
         if wanted is not None:
-            make_folder(Path(args["folder"]).parent.parent, 0o711)
-            make_folder(Path(args["folder"]).parent, 0o700)
-            make_folder(Path(args["folder"]), 0o755)
-        cdi_files.put(Path(args["path"]), wanted)
+            make_folder(target.folder.parent.parent, 0o711)
+            make_folder(target.folder.parent, 0o700)
+            make_folder(target.folder, 0o755)
+        cdi.put(target.path, wanted)
 
-    def remove(args: Args, _: None) -> None:
-        cdi_files.put(Path(args["path"]), None)
-        folder = Path(args["folder"])
-        (folder / STATE_FILE).unlink(missing_ok=True)
+    def undo(self, _: None) -> None:
+        cdi.put(self.target.path, None)
+        (self.target.folder / STATE_FILE).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # The two above it go with the last slice.
-            for empty in (folder, folder.parent, folder.parent.parent):
+            for empty in (self.target.folder, *self.target.folder.parents[:2]):
                 empty.rmdir()
 
-    return Action(
-        "setting its CDI file", write, remove, holds=lambda args: cdi_files.read(Path(args["path"])) == content(args)
-    )
+    def holds(self) -> bool:
+        return bool(cdi.read(self.target.path) == self._content())
+
+    def _content(self) -> object:
+        edits = self.edits() if self.target.name and not self.card.change() else Edits({})
+        return cdi.nodes_file(str(self.target.name), self.target.folder, *edits) if edits.nodes else None
 
 
 def _existing(names: tuple[str, ...]) -> dict[str, str]:

@@ -1,62 +1,59 @@
 """A vNPU as its guest sees it: a card, whose slices the agent leases from the host."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from vnpu.drivers.served import ServedDriver, make_daemon_folder
-from vnpu.host import daemons, services, vnpu_devices
-from vnpu.model.errors import BadInput
-from vnpu.model.host import Host
-from vnpu.model.layout import Layout
-from vnpu.model.plan import Action, Args, Resource, Step
-from vnpu.model.records import Attachment, Card, Grant, Setup, is_vm
-from vnpu.model.topology import Topology
+from vnpu.linux import daemons, services, vnpu_devices
 from vnpu.sched import policies
+from vnpu.types.errors import BadInput
+from vnpu.types.host import Host
+from vnpu.types.layout import Layout
+from vnpu.types.plan import Resource, Step
+from vnpu.types.records import Attachment, Card, Grant, Setup, is_vm
+from vnpu.types.topology import Topology
 from vnpu.wire import control
 from vnpu.wire.window import MAX_LEASES
 
 
-def _start_agent(args: Args) -> None:
-    services.ensure(services.AGENT, make_daemon_folder(args), args["slices"], args["device"])
+class StartAgent(Step, action="guest.agent", summary="starting its agent"):
+    folder: Path
+    slices: Path
+    device: Path
+
+    def do(self) -> None:
+        services.ensure(services.AGENT, make_daemon_folder(self.folder), str(self.slices), str(self.device))
 
 
-def _set_policy(args: Args) -> None:
-    control.call(Path(args["folder"]), "set_policy", policy=args["policy"])
+class SetPolicy(Step, action="guest.policy", summary="setting its policy"):
+    folder: Path
+    policy: str
 
+    def do(self) -> None:
+        control.call(self.folder, "set_policy", policy=self.policy)
 
-def _unset_policy(args: Args, _: None) -> None:
-    if daemons.pid_of(Path(args["folder"])) is not None:
-        _set_policy(args | {"policy": None})
+    def undo(self, _: None) -> None:
+        if daemons.pid_of(self.folder) is not None:
+            control.call(self.folder, "set_policy", policy=None)
 
 
 def policy_setup(layout: Layout, card: Card, policy: str) -> Resource:
     policy = policies.built_in(policy)
-    step = Step("guest.policy", {"folder": str(layout.card_folder(card.name)), "policy": policy})
+    step = SetPolicy(layout.card_folder(card.name), policy)
     return Resource(Setup(card.policy_switch, card.name, policy, automatic=False), (step,))
 
 
 def cards(layout: Layout) -> list[Card]:
-    return [
-        Card(
-            identity.name,
-            "guest",
-            identity.memory,
-            MAX_LEASES,
-            vnpu_devices.known_policy(layout.card_folder(identity.name)),
-            address=folder.name,
-            numa_node=node,
+    found = []
+    for folder, identity, node in vnpu_devices.find(layout.sysfs):
+        policy = vnpu_devices.known_policy(layout.card_folder(identity.name))
+        found.append(
+            Card(identity.name, "guest", identity.memory, MAX_LEASES, policy, address=folder.name, numa_node=node)
         )
-        for folder, identity, node in vnpu_devices.find(layout.sysfs)
-    ]
+    return found
 
 
 class GuestDriver(ServedDriver):
     enforced_by = "host"
-    actions: Mapping[str, Action] = {
-        **ServedDriver.actions,
-        "guest.agent": Action("starting its agent", _start_agent),
-        "guest.policy": Action("setting its policy", _set_policy, _unset_policy),
-    }
 
     def policy_named(self, value: str) -> str:
         return policies.built_in(value)
@@ -70,9 +67,5 @@ class GuestDriver(ServedDriver):
         return super().attachment(host, card, grant, name, owner)
 
     def card_steps(self, layout: Layout, card: Card) -> tuple[Step, ...]:
-        args = {
-            "folder": str(layout.card_folder(card.name)),
-            "slices": str(layout.slices),
-            "device": str(layout.sysfs / "bus/pci/devices" / str(card.address)),
-        }
-        return (Step("guest.agent", args),)
+        device = layout.sysfs / "bus/pci/devices" / str(card.address)
+        return (StartAgent(layout.card_folder(card.name), layout.slices, device),)

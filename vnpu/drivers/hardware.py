@@ -2,43 +2,48 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import methodcaller
+from pathlib import Path
+from typing import TypeVar
 
-from vnpu.drivers import ascend, mdev, nvidia_mig
+from vnpu.drivers import mdev
 from vnpu.drivers.ascend import AscendVnpu
 from vnpu.drivers.mdev import Mdev
-from vnpu.drivers.mechanism import Mechanism, Survey
+from vnpu.drivers.mechanism import Mechanism, Probe
 from vnpu.drivers.nvidia_mig import NvidiaMig
 from vnpu.drivers.nvidia_vgpu import NvidiaVgpu
 from vnpu.drivers.passthrough import Passthrough
 from vnpu.drivers.sriov import Sriov
-from vnpu.host import sysfs, tools
-from vnpu.model.driver import Reading
-from vnpu.model.errors import BadInput, DoesNotFit, NotReady, VnpuError
-from vnpu.model.host import Host
-from vnpu.model.layout import Layout
-from vnpu.model.offer import Offer, Template
-from vnpu.model.plan import Action, Resource, Step
-from vnpu.model.records import Attachment, Card, Grant, Slice
-from vnpu.model.spec import SliceSpec
-from vnpu.model.topology import PciFunction, Topology, is_vfio
-from vnpu.model.units import WHOLE, ceil_div, format_share, format_size
+from vnpu.drivers.vendor_output import Gauges
+from vnpu.linux import sysfs
+from vnpu.types.driver import Reading
+from vnpu.types.errors import BadInput, DoesNotFit, NotReady, VnpuError
+from vnpu.types.host import Host
+from vnpu.types.layout import Layout
+from vnpu.types.offer import Offer, Template
+from vnpu.types.plan import Resource, Step
+from vnpu.types.records import Attachment, Card, Grant, Slice
+from vnpu.types.reports import Usage
+from vnpu.types.spec import SliceSpec
+from vnpu.types.topology import PciFunction, Topology, is_vfio
+from vnpu.types.units import WHOLE, ceil_div, format_share, format_size
 
+T = TypeVar("T")
 # Where a request names none, the first that can serve it is used. A new one costs a file and an entry here.
 MECHANISMS: dict[str, Mechanism] = {
-    one.via: one for one in (Mdev(), NvidiaVgpu(), AscendVnpu(), NvidiaMig(), Sriov(), Passthrough())
+    mdev.via: mdev for mdev in (Mdev(), NvidiaVgpu(), AscendVnpu(), NvidiaMig(), Sriov(), Passthrough())
 }
 _OWNERS = {"vm": "VMs", "container": "containers"}
 
 
 class HardwareDriver:
-    actions: Mapping[str, Action] = {name: act for one in MECHANISMS.values() for name, act in one.actions.items()}
-
     def discover(self, layout: Layout, topology: Topology) -> list[Card]:
         """Any endpoint can be asked for by its address. Only accelerators and mdev parents are listed."""
-        survey = Survey(layout.sysfs, topology)
-        cards = [_card(survey, function) for function in topology.functions.values() if not function.is_bridge]
+        probe = Probe(layout.sysfs, topology)
+        cards = [_card(probe, function) for function in topology.functions.values() if not function.is_bridge]
         for parent in sorted((layout.sysfs / "class/mdev_bus").glob("*")):
             if parent.name not in topology.functions and (offer := mdev.offer_of([parent.resolve()])):
                 name = re.sub(r"[^A-Za-z0-9_.-]", "_", parent.name)
@@ -60,18 +65,18 @@ class HardwareDriver:
             raise BadInput("mac, vlan, spoof_check and trust are for a NIC's VF. Leave them out, or use `via: sriov`.")
         capacity, enforced_by = dict(offer.capacity), MECHANISMS[offer.via].enforced_by
         asked = replace(request, card=None)
+        sizes = sorted(_covering(card, offer, request), key=lambda template: _preference(template, capacity))
+        like = partial(Grant, via=offer.via, enforced_by=enforced_by, asked=asked)
         return [
-            Grant(
-                one.share, one.memory, offer.via, enforced_by, one.name, dict(one.uses), None, dict(one.details), asked
-            )
-            for one in sorted(_covering(card, offer, request), key=lambda one: _preference(one, capacity))
+            like(size.share, size.memory, template=size.name, uses=dict(size.uses), details=dict(size.details))
+            for size in sizes
         ]
 
-    def seat(
+    def pick_instance(
         self, host: Host, card: Card, grant: Grant, name: str, siblings: Sequence[Grant], held: Collection[str]
     ) -> Grant:
         offer = next(offer for offer in card.offers if offer.via == grant.via)
-        return MECHANISMS[grant.via].seat(host, offer, grant, name, siblings, held)
+        return MECHANISMS[grant.via].pick_instance(host, offer, grant, name, siblings, held)
 
     def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
         mechanism = MECHANISMS[grant.via]
@@ -92,30 +97,30 @@ class HardwareDriver:
 
     def read(self, layout: Layout, card: Card, slices: Sequence[Slice]) -> Reading:
         details: dict[str, object] = {"mechanisms": [offer.via for offer in card.offers if not offer.obstacle]}
-        if any(offer.via == NvidiaMig.via and offer.instances for offer in card.offers):
-            with contextlib.suppress(VnpuError):
-                details["mig_devices"] = nvidia_mig.uuids(str(card.address))
-        lapsed = {granted.name: cause for granted in slices if (cause := _lapse(card, granted))}
-        intact: dict[str, dict[str, object]] = {granted.name: {} for granted in slices if granted.name not in lapsed}
-        return Reading(details | {"links": list(card.links)}, intact, card.problem, lapsed)
+        details |= _ask_vendors(lambda mechanism: mechanism.details(card)) or {}
+        faults = {granted.name: cause for granted in slices if (cause := _fault(card, granted))}
+        intact = {granted.name: Usage() for granted in slices if granted.name not in faults}
+        return Reading(details | {"links": list(card.links)}, intact, card.problem, faults)
 
 
-def _lapse(card: Card, granted: Slice) -> str | None:
+def _fault(card: Card, granted: Slice) -> str | None:
     if granted.identity != card.identity:
         return f"The device at {card.address} is now {card.identity}, and was {granted.identity}."
     offer = next((offer for offer in card.offers if offer.via == granted.grant.via), Offer(granted.grant.via))
-    if offer.via in (Passthrough.via, Sriov.via) or granted.grant.seat in dict(offer.instances):
+    if offer.via in (Passthrough.via, Sriov.via) or granted.grant.instance in dict(offer.instances):
         return None
     return offer.obstacle or f"Its {granted.grant.template} is gone from the card. Run `vnpu restore`."
 
 
-def _card(survey: Survey, function: PciFunction) -> Card:
-    folder = survey.folder(function.address)
+def _card(probe: Probe, function: PciFunction) -> Card:
+    folder = probe.folder(function.address)
     # A remote host's cards, and those that VFIO has, can only be seen whole.
     divisible = function.parent is None and not is_vfio(function.driver) and folder.exists()
-    offers = [_offer(one, survey, function) for one in MECHANISMS.values() if divisible or one.via == Passthrough.via]
+    mechanisms = [mechanism for mechanism in MECHANISMS.values() if divisible or mechanism.via == Passthrough.via]
+    offers = [_offer(mechanism, probe, function) for mechanism in mechanisms]
     # A VF may be what its guest has for a whole card, and then shows no parent.
     listed = function.parent is None and (function.is_accelerator or (function.has_mdev and not function.is_console))
+    links = _ask_vendors(lambda mechanism: mechanism.links(probe, function)) if divisible and listed else ()
     return Card(
         name="pci_" + function.address.replace(":", "_").replace(".", "_"),  # As in `virsh nodedev-list`.
         driver="hardware",
@@ -126,43 +131,40 @@ def _card(survey: Survey, function: PciFunction) -> Card:
         listed=listed,
         offers=tuple(filter(None, offers)),
         identity=function.identity,
-        links=_links(survey, function) if divisible and listed else (),
-        problem=_failure(survey, function) if listed else None,
+        links=links or (),
+        problem=_failure(probe, function) if listed else None,
     )
 
 
-def _failure(survey: Survey, function: PciFunction) -> str | None:
-    if sysfs.has_failed(survey.folder(function.address)):
+def _failure(probe: Probe, function: PciFunction) -> str | None:
+    if sysfs.has_failed(probe.folder(function.address)):
         return "It has failed: it reads as all ones. Try `vnpu card-enable`, or reboot."
     if function.unreset:
         return f"It is not handed on: {function.unreset}."
-    with contextlib.suppress(VnpuError):  # Its offers say what is wrong with the tool.
-        return ascend.sickness(survey, function) if _answers_to_npu_smi(survey, function) else None
-    return None
+    return _ask_vendors(lambda mechanism: mechanism.health_problem(probe, function))
 
 
-def _answers_to_npu_smi(survey: Survey, function: PciFunction) -> bool:
-    is_driven = (
-        function.driver is not None and not is_vfio(function.driver) and survey.folder(function.address).exists()
-    )
-    return function.is_ascend and is_driven and tools.find("npu-smi") is not None
-
-
-def _offer(mechanism: Mechanism, survey: Survey, function: PciFunction) -> Offer | None:
+def _offer(mechanism: Mechanism, probe: Probe, function: PciFunction) -> Offer | None:
     """What is wrong with one mechanism of one card must not hide the others."""
     try:
-        return mechanism.offer(survey, function)
+        return mechanism.offer(probe, function)
     except VnpuError as error:
         return Offer(mechanism.via, obstacle=str(error))
 
 
-def _links(survey: Survey, function: PciFunction) -> tuple[str, ...]:
-    with contextlib.suppress(VnpuError):  # Many cards have none, and their tools then print an error.
-        if _answers_to_npu_smi(survey, function):
-            return ascend.linked(survey, function)
-        if function.driver == "nvidia" and tools.find("nvidia-smi"):
-            return nvidia_mig.linked(survey, function)
-    return ()
+def _ask_vendors(question: Callable[[Mechanism], T]) -> T | None:
+    """The first answer. Many cards have none, and their vendors' tools then fail."""
+    for mechanism in MECHANISMS.values():
+        with contextlib.suppress(VnpuError):
+            if answer := question(mechanism):
+                return answer
+    return None
+
+
+def gauges(root: Path, topology: Topology, addresses: Iterable[str]) -> dict[str, Gauges]:
+    probe, functions = Probe(root, topology), topology.functions
+    found = {at: _ask_vendors(methodcaller("gauges", probe, functions[at])) for at in addresses if at in functions}
+    return {address: own for address, own in found.items() if own}
 
 
 def _serves(mechanism: Mechanism, owner: str | None) -> bool:
@@ -194,23 +196,23 @@ def _offer_for(card: Card, request: SliceSpec, owner: str | None) -> Offer:
 
 def _covering(card: Card, offer: Offer, request: SliceSpec) -> list[Template]:
     """Those of the smallest size that is enough, since a larger one would take what nobody asked for."""
-    named = [one for one in offer.templates if request.template in (None, one.name, one.name.removeprefix("vnpu-"))]
+    named = [size for size in offer.templates if request.template in (None, size.name, size.name.removeprefix("vnpu-"))]
     if not named and request.template:
-        names = ", ".join(dict.fromkeys(one.name for one in offer.templates))
+        names = ", ".join(dict.fromkeys(size.name for size in offer.templates))
         raise BadInput(f"The card {card.name} has no template '{request.template}'. It has: {names}.")
-    if request.memory and named and not any(one.memory for one in named):
+    if request.memory and named and not any(size.memory for size in named):
         raise BadInput(f"The card {card.name} does not say how much memory a slice has. Leave `memory` out.")
     # A share is rounded down, so a third covers 33.4.
-    enough = [one for one in named if one.share + 1 >= (request.share or 0) and one.memory >= (request.memory or 0)]
-    makeable = [one for one in enough if one.available != 0]
+    enough = [size for size in named if size.share + 1 >= (request.share or 0) and size.memory >= (request.memory or 0)]
+    makeable = [size for size in enough if size.available != 0]
     if not makeable:
-        largest = max(named, key=lambda one: one.share, default=None)
+        largest = max(named, key=lambda size: size.share, default=None)
         size = (
             largest and f"{format_share(largest.share)}{f' and {format_size(largest.memory)}' * bool(largest.memory)}"
         )
         cause = "no room for another of that size" if enough or not named else f"no {offer.via} size above {size}"
         raise DoesNotFit(f"The card {card.name} has {cause}. See `vnpu template-list {card.name}`.")
-    return [one for one in makeable if one.share == min(other.share for other in makeable)]
+    return [size for size in makeable if size.share == min(other.share for other in makeable)]
 
 
 def _preference(template: Template, capacity: Mapping[str, int]) -> tuple[int, int, float]:

@@ -1,23 +1,23 @@
 """What each way of dividing a real card must provide, and what their steps share."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
-from vnpu.host import sysfs
-from vnpu.model.errors import DoesNotFit, NotReady, VnpuError
-from vnpu.model.host import Host
-from vnpu.model.offer import Offer
-from vnpu.model.plan import Action, Args, Resource, Step
-from vnpu.model.records import Attachment, Card, Grant, Slice
-from vnpu.model.topology import PciFunction, Topology
+from vnpu.drivers.vendor_output import Gauges
+from vnpu.linux import sysfs
+from vnpu.types.errors import DoesNotFit, NotReady, VnpuError
+from vnpu.types.host import Host
+from vnpu.types.offer import Offer
+from vnpu.types.plan import Resource, Step
+from vnpu.types.records import Attachment, Card, Grant, Slice
+from vnpu.types.topology import PciFunction, Topology
 
 T = TypeVar("T")
 
 
-class Survey:
+class Probe:
     """One look at the machine. A vendor's tool is asked each question once, however many cards there are."""
 
     def __init__(self, root: Path, topology: Topology) -> None:
@@ -46,26 +46,25 @@ class Mechanism:
     via: str
     enforced_by: str
     serves: tuple[str, ...]  # The kinds of owner: "vm", "container".
-    actions: Mapping[str, Action] = MappingProxyType({})
 
-    def offer(self, survey: Survey, function: PciFunction) -> Offer | None:
+    def offer(self, probe: Probe, function: PciFunction) -> Offer | None:
         """None if the card has no such mechanism. It only reads."""
         raise NotImplementedError
 
-    def seat(
+    def pick_instance(
         self, host: Host, offer: Offer, grant: Grant, name: str, siblings: Sequence[Grant], held: Collection[str]
     ) -> Grant:
         """With the very instance that it will be. Others have the PCI functions that are `held`. Pure."""
-        taken = {*held, *dict(offer.instances), *(sibling.seat for sibling in siblings)}
+        taken = {*held, *dict(offer.instances), *(sibling.instance for sibling in siblings)}
         free = next((vf for vf in offer.vfs if vf not in taken), None)
         if offer.vfs and free is None:
             raise DoesNotFit(f"All {len(offer.vfs)} VFs of the card are taken. Delete a slice, or choose another card.")
-        return replace(grant, seat=free)
+        return replace(grant, instance=free)
 
     def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
         """A VM gets its VF, and a container a CDI device."""
         if "vm" in self.serves:
-            return Attachment("pci", str(grant.seat), functions=(str(grant.seat),))
+            return Attachment("pci", str(grant.instance), functions=(str(grant.instance),))
         return by_cdi(host, name)
 
     def setups(self, host: Host, card: Card, granted: Slice) -> tuple[Resource, ...]:
@@ -74,6 +73,20 @@ class Mechanism:
 
     def steps(self, host: Host, card: Card, granted: Slice) -> tuple[Step, ...]:
         raise NotImplementedError
+
+    # These are for what only a vendor's software knows. Each says nothing of a card that is not that vendor's.
+
+    def links(self, probe: Probe, function: PciFunction) -> tuple[str, ...]:
+        return ()
+
+    def health_problem(self, probe: Probe, function: PciFunction) -> str | None:
+        return None
+
+    def gauges(self, probe: Probe, function: PciFunction) -> Gauges | None:
+        return None
+
+    def details(self, card: Card) -> dict[str, object]:
+        return {}
 
 
 def by_cdi(host: Host, name: str, functions: tuple[str, ...] = ()) -> Attachment:
@@ -86,29 +99,35 @@ def vfs_in(folder: Path) -> list[str]:
     return [str(sysfs.link_name(link)) for link in links if link.exists()]
 
 
-def on_card(host: Host, card: Card) -> dict[str, Any]:
-    """The arguments by which a step finds its card, and knows that it is still the same one."""
-    return {"sysfs": str(host.layout.sysfs), "card": card.address, "identity": card.identity}
+@dataclass(frozen=True)
+class CardRef:
+    """How a step finds its card, and knows that it is still the same one."""
 
+    sysfs: Path
+    address: str | None
+    identity: str | None
 
-def device_folder(args: Args, address: str | None = None) -> Path:
-    return Path(args["sysfs"], "bus/pci/devices", address or args["card"])
+    @classmethod
+    def of(cls, host: Host, card: Card) -> "CardRef":
+        return cls(host.layout.sysfs, card.address, card.identity)
 
+    def __str__(self) -> str:
+        return str(self.address)
 
-def change_of_card(args: Args) -> str | None:
-    """What has become of the card since the step was planned, if anything. Addresses move when one is added."""
-    if args["card"] is None:
-        return None
-    now = sysfs.identity_at(device_folder(args))
-    if now is None:
-        return f"The card {args['card']} is gone from the PCI bus."
-    if now != args["identity"]:
-        return f"The device at {args['card']} is now {now}, and was {args['identity']}."
-    return None
+    def folder(self, function: str | None = None) -> Path:
+        return self.sysfs / "bus/pci/devices" / (function or str(self))
 
+    def change(self) -> str | None:
+        """What has become of it since the step was planned, if anything. Addresses move when a card is added."""
+        now = self.address and sysfs.identity_at(self.folder())
+        if self.address is None or now == self.identity:
+            return None
+        if now:
+            return f"The device at {self} is now {now}, and was {self.identity}."
+        return f"The card {self} is gone from the PCI bus."
 
-def check_card(args: Args) -> None:
-    if change := change_of_card(args):
-        raise NotReady(f"{change} vnpu leaves it alone. Put the card back, or delete its slices.")
-    if args["card"] and sysfs.has_failed(device_folder(args)):
-        raise NotReady(f"The card {args['card']} has failed: it reads as all ones. Try `vnpu card-enable`, or reboot.")
+    def check(self) -> None:
+        if change := self.change():
+            raise NotReady(f"{change} vnpu leaves it alone. Put the card back, or delete its slices.")
+        if self.address and sysfs.has_failed(self.folder()):
+            raise NotReady(f"The card {self} has failed: it reads as all ones. Try `vnpu card-enable`, or reboot.")

@@ -1,32 +1,22 @@
 """A whole card: to a VM through VFIO, or to a container by its device nodes."""
 
-from pathlib import Path
-from types import MappingProxyType
-
-from vnpu.drivers import device_nodes, vfio
-from vnpu.drivers.mechanism import Mechanism, Survey, by_cdi
-from vnpu.model.host import Host
-from vnpu.model.offer import Offer, Template
-from vnpu.model.plan import Resource, Step
-from vnpu.model.records import Attachment, Card, Grant, Slice, is_vm
-from vnpu.model.topology import PciFunction
-from vnpu.model.units import WHOLE
+from vnpu.drivers import vfio
+from vnpu.drivers.device_nodes import CdiTarget, ExposeNodes
+from vnpu.drivers.mechanism import CardRef, Mechanism, Probe, by_cdi
+from vnpu.types.host import Host
+from vnpu.types.offer import Offer, Template
+from vnpu.types.plan import Resource, Step
+from vnpu.types.records import Attachment, Card, Grant, Slice, is_vm
+from vnpu.types.topology import PciFunction
+from vnpu.types.units import WHOLE
 
 
 class Passthrough(Mechanism):
     via = "passthrough"
     enforced_by = "exclusive use"
     serves = ("vm", "container")
-    actions = MappingProxyType(
-        {
-            **vfio.ACTIONS,
-            "passthrough.cdi": device_nodes.cdi_action(
-                lambda args: device_nodes.whole_card(Path(args["sysfs"]), args["card"])
-            ),
-        }
-    )
 
-    def offer(self, survey: Survey, function: PciFunction) -> Offer:
+    def offer(self, probe: Probe, function: PciFunction) -> Offer:
         cause = "it is the host's console" if function.is_console else function.host_use
         obstacle = cause and f"The device {function.address} cannot be handed over: {cause}. Choose another."
         return Offer(self.via, (Template("whole", WHOLE),), obstacle=obstacle)
@@ -35,7 +25,7 @@ class Passthrough(Mechanism):
         function = host.topology.functions[str(card.address)]
         if not is_vm(owner):
             return by_cdi(host, name, (function.address,))
-        functions = tuple(one.address for one in host.topology.companions_of(function))
+        functions = tuple(other.address for other in host.topology.companions_of(function))
         return Attachment("pci", function.address, functions=functions)
 
     def setups(self, host: Host, card: Card, granted: Slice) -> tuple[Resource, ...]:
@@ -43,15 +33,12 @@ class Passthrough(Mechanism):
         if granted.attachment.kind != "pci":
             return ()
         topology = host.topology
-        group = {
-            one.address for own in granted.attachment.functions for one in topology.group_of(topology.functions[own])
-        }
+        functions = [topology.functions[address] for address in granted.attachment.functions]
+        group = {member.address for function in functions for member in topology.group_of(function)}
         return tuple(vfio.binding(host, card, address) for address in sorted(group))
 
     def steps(self, host: Host, card: Card, granted: Slice) -> tuple[Step, ...]:
-        functions = tuple(
-            one.address for one in host.topology.companions_of(host.topology.functions[str(card.address)])
-        )
-        return vfio.tenancy(host, card, functions, granted.owner), device_nodes.step(
-            "passthrough.cdi", host, card, granted
-        )
+        ref = CardRef.of(host, card)
+        companions = host.topology.companions_of(host.topology.functions[str(card.address)])
+        assign = vfio.AssignFunctions(ref, tuple(function.address for function in companions), granted.owner)
+        return assign, ExposeNodes(ref, CdiTarget.of(host, granted))

@@ -2,15 +2,15 @@
 
 import errno
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from vnpu.drivers import device_nodes
-from vnpu.drivers.mechanism import change_of_card, check_card, device_folder, on_card, vfs_in
-from vnpu.host import kernel, sysfs, tools
-from vnpu.model.errors import BadInput, NotReady, VnpuError
-from vnpu.model.host import Host
-from vnpu.model.plan import Action, Args, Resource, Step
-from vnpu.model.records import Card, Setup
+from vnpu.drivers.mechanism import CardRef, vfs_in
+from vnpu.linux import kernel, sysfs, tools
+from vnpu.types.errors import BadInput, NotReady, VnpuError
+from vnpu.types.host import Host
+from vnpu.types.plan import Resource, Step
+from vnpu.types.records import Card, Setup
 
 NVIDIA_SCRIPT = Path("/usr/lib/nvidia/sriov-manage")
 
@@ -23,7 +23,7 @@ def setup(host: Host, card: Card, count: int, automatic: bool = True, for_vfio: 
     if count > function.max_vfs or (count not in (0, function.max_vfs) and function.driver == "nvidia"):
         allowed = f"{'0 or' if function.driver == 'nvidia' else 'at most'} {function.max_vfs}"
         raise BadInput(f"The card {card.address} can have {allowed} VFs, not {count}.")
-    step = Step("sriov.count", on_card(host, card) | {"count": count, "probe": not for_vfio})
+    step = SetVfCount(CardRef.of(host, card), count, not for_vfio)
     return Resource(Setup(f"vfs-{card.address}", card.name, str(count), automatic), (step,))
 
 
@@ -71,36 +71,39 @@ def _write(folder: Path, driver: str, count: int) -> None:
         ) from error
 
 
-def _found(args: Args) -> dict[str, Any]:
-    folder = device_folder(args)
-    return {"count": current(folder), "probe": sysfs.number(folder / "sriov_drivers_autoprobe")}
+class _Found(TypedDict):
+    count: int
+    probe: int | None
 
 
-def _holds(args: Args) -> bool:
-    return not change_of_card(args) and len(vfs_in(device_folder(args))) == args["count"]
+class SetVfCount(Step, action="sriov.count", summary="setting its number of VFs"):
+    card: CardRef
+    count: int
+    probe: bool  # Whether the host's drivers may take the VFs.
 
+    def observe(self) -> _Found:
+        folder = self.card.folder()
+        return {"count": current(folder), "probe": sysfs.number(folder / "sriov_drivers_autoprobe")}
 
-def _set_probing(args: Args, value: int | None) -> None:
-    switch = device_folder(args) / "sriov_drivers_autoprobe"
-    if value is not None and sysfs.number(switch) not in (None, value):
-        kernel.write(switch, value)
+    def do(self) -> None:
+        self.card.check()
+        if not self.holds():
+            if not self.probe:
+                self._set_probing(0)
+            set_count(self.card.sysfs, str(self.card), self.count)
+            kernel.settle(self.card.sysfs)
 
+    def undo(self, found: _Found) -> None:
+        if not self.card.change():
+            self._set_probing(found["probe"])
+            # A count that is not ours is someone else's doing. 0 is where a change that failed half way leaves it.
+            if found["count"] != self.count and current(self.card.folder()) in (self.count, 0):
+                set_count(self.card.sysfs, str(self.card), found["count"])
 
-def _make(args: Args) -> None:
-    check_card(args)
-    if not _holds(args):
-        if not args["probe"]:
-            _set_probing(args, 0)
-        set_count(Path(args["sysfs"]), args["card"], args["count"])
-        kernel.settle(Path(args["sysfs"]))
+    def holds(self) -> bool:
+        return not self.card.change() and len(vfs_in(self.card.folder())) == self.count
 
-
-def _restore(args: Args, found: dict[str, Any]) -> None:
-    if not change_of_card(args):
-        _set_probing(args, found["probe"])
-        # A count that is not ours is someone else's doing. 0 is where a change that failed half way leaves it.
-        if found["count"] != args["count"] and current(device_folder(args)) in (args["count"], 0):
-            set_count(Path(args["sysfs"]), args["card"], found["count"])
-
-
-ACTIONS = {"sriov.count": Action("setting its number of VFs", _make, _restore, _found, _holds)}
+    def _set_probing(self, value: int | None) -> None:
+        switch = self.card.folder() / "sriov_drivers_autoprobe"
+        if value is not None and sysfs.number(switch) not in (None, value):
+            kernel.write(switch, value)

@@ -6,9 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any
 
+from vnpu.allocation import card_choice
+from vnpu.allocation.ranking import strategy_sign
 from vnpu.fleet.demand import Demand, custom
 from vnpu.fleet.placement import HOST_TRAIT, Allocation, Claim, Conflict, Placement, consumer_id
-from vnpu.model.errors import BadInput, NotFound, NotReady
+from vnpu.types.errors import BadInput, NotFound, NotReady
 
 _ATTEMPTS = 30
 _MOST_PAUSE = 0.2
@@ -19,7 +21,7 @@ class Claimer:
 
     def __init__(self, placement: Placement, demand: Demand, image: str, strategy: str, dry_run: bool) -> None:
         self._placement, self._demand, self._dry_run = placement, demand, dry_run
-        self._sign = 1 if strategy == "pack" else -1
+        self._strategy = strategy
         self._trait = custom("IMAGE", image)
         self._pretended: dict[str, Allocation] = {}
         self.hosts = placement.hosts()
@@ -38,7 +40,7 @@ class Claimer:
             choices = {uri: choice for uri, choice in self._candidates().items() if uri not in but}
             if not choices:
                 return None
-            uri = min(choices, key=lambda uri: (self._sign * choices[uri][0], uri))
+            uri = min(choices, key=lambda uri: (strategy_sign(self._strategy) * choices[uri][0], uri))
             if self._dry_run:
                 self._pretended[name] = choices[uri][1]
                 return uri
@@ -67,34 +69,31 @@ class Claimer:
         sizes = {}
         for provider, summary in found["provider_summaries"].items():
             trees[summary["root_provider_uuid"]][provider] = self._free(provider, summary["resources"])
-            sizes[provider] = Counter({name: one["capacity"] for name, one in summary["resources"].items()})
+            sizes[provider] = Counter({name: row["capacity"] for name, row in summary["resources"].items()})
         candidates = {}
         for root, free in trees.items():
             # Cards are the scarce part, so they decide where a flavor has any.
             names = {name for card in self._demand.cards for name in card} or set(self._demand.host)
             room = sum(
-                sum(one[name] for one in free.values()) / (sum(sizes[p][name] for p in free) or 1) for name in names
+                sum(counts[name] for counts in free.values()) / (sum(sizes[p][name] for p in free) or 1)
+                for name in names
             )
             if root in self.hosts and (allocation := self._fitted(root, free)):
                 candidates[self.hosts[root]] = room, allocation
         return candidates
 
     def _free(self, provider: str, resources: dict[str, Any]) -> Counter[str]:
-        free = Counter({name: one["capacity"] - one["used"] for name, one in resources.items()})
+        free = Counter({name: row["capacity"] - row["used"] for name, row in resources.items()})
         for allocation in self._pretended.values():
             free.subtract(allocation.get(provider, {}))
         return free
 
-    def _fitted(self, root: str, free: dict[str, Counter[str]]) -> Allocation | None:
+    def _fitted(self, root: str, free: dict[str, Counter[str]]) -> Allocation:
         """The host has the last word on which cards, and then corrects the claim."""
+        wants = [(self._demand.host, [root]), *((card, sorted(set(free) - {root})) for card in self._demand.cards)]
         taken: dict[str, Counter[str]] = defaultdict(Counter)
-        cards = sorted(set(free) - {root})
-        for amounts, among in ((self._demand.host, [root]), *((card, cards) for card in self._demand.cards)):
-            left = {one: free[one] - taken.get(one, Counter()) for one in among}
-            fitting = [one for one in among if left[one] >= Counter(amounts)]
-            if not fitting:
-                return None
-            taken[min(fitting, key=lambda one: self._sign * left[one][next(iter(amounts))])].update(amounts)
+        for provider, (amounts, _) in zip(card_choice.by_amounts(wants, free, self._strategy), wants, strict=False):
+            taken[provider].update(amounts)
         return {provider: dict(amounts) for provider, amounts in taken.items()}
 
 

@@ -4,14 +4,14 @@ import hashlib
 import re
 from typing import NamedTuple
 
+from vnpu.allocation.request import make_request
+from vnpu.allocation.templates import sized
 from vnpu.fleet.placement import Amounts
 from vnpu.manager import catalog
-from vnpu.model.catalog import Flavor
-from vnpu.model.settings import Settings
-from vnpu.model.spec import SliceSpec, VmSpec
-from vnpu.model.units import MIB, WHOLE, ceil_div
-from vnpu.planner.flavor import sized
-from vnpu.planner.request import make_request
+from vnpu.types.catalog import Flavor
+from vnpu.types.settings import Settings
+from vnpu.types.spec import SliceSpec, VmSpec
+from vnpu.types.units import MIB, WHOLE, ceil_div
 
 SHARED_CPUS, DEDICATED_CPUS, MEMORY = "VCPU", "PCPU", "MEMORY_MB"
 SHARE, CARD_MEMORY = "CUSTOM_VNPU_SHARE", "CUSTOM_VNPU_MEMORY_MB"  # A share is in tenths of a percent.
@@ -44,7 +44,7 @@ def of_flavor(flavor: Flavor, settings: Settings) -> Demand:
     host = {SHARED_CPUS: flavor.vcpus - dedicated, MEMORY: request.memory // MIB}
     host[DEDICATED_CPUS] = dedicated + (spec.tuning.emulator_policy == "isolate")
     counts = spec.resources | {custom("ALIAS", name): count for name, count in spec.aliases.items()}
-    cards = [_of_slice(sized(one, settings)) for one in spec.slices]
+    cards = [_of_slice(sized(wanted, settings)) for wanted in spec.slices]
     return Demand(without_zeros(host), cards + [{name: 1} for name, count in counts.items() for _ in range(count)])
 
 

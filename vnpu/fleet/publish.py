@@ -8,16 +8,15 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from vnpu.drivers import DRIVERS
 from vnpu.fleet import inventory
 from vnpu.fleet.demand import custom
-from vnpu.fleet.inventory import HOST, Inventory, Stock
+from vnpu.fleet.inventory import HOST, Holdings, Stock
 from vnpu.fleet.placement import HOST_TRAIT, Allocation, Claim, Conflict, Placement, consumer_id, provider_id
-from vnpu.host import machine
+from vnpu.linux import machine
 from vnpu.manager.core import Manager
-from vnpu.model.catalog import DiskImage
-from vnpu.model.errors import BadInput, VnpuError
-from vnpu.model.plan import State
+from vnpu.types.catalog import DiskImage
+from vnpu.types.errors import BadInput, VnpuError
+from vnpu.types.plan import State
 
 log = logging.getLogger(__name__)
 GRACE = 300.0  # For a claim's order to arrive.
@@ -46,23 +45,15 @@ def publish(manager: Manager, grace: float = GRACE) -> bool:
     with _notes(manager) as first_seen:
         for attempts_left in reversed(range(_ATTEMPTS)):
             host = manager.observe(ask_libvirt=None)
-            ready = [one.record for one in host.resources.values() if one.state == State.READY]
-            traits = {HOST_TRAIT, *(custom("IMAGE", one.name) for one in ready if isinstance(one, DiskImage))}
+            ready = [resource.record for resource in host.resources.values() if resource.state == State.READY]
+            traits = {HOST_TRAIT, *(custom("IMAGE", image.name) for image in ready if isinstance(image, DiskImage))}
             try:
-                publisher.run(inventory.of_host(host, DRIVERS, fleet.cpu_ratio), traits, first_seen, grace)
+                publisher.run(inventory.of_host(host, fleet.cpu_ratio), traits, first_seen, grace)
                 break
             except Conflict:
                 if not attempts_left:
                     raise
     return publisher.changed
-
-
-def forget(placement: Placement, uri: str) -> None:
-    """Take a host out of Placement, with its cards and its servers' claims."""
-    root = provider_id(uri)
-    placement.write({consumer: Claim({}, claim.generation) for consumer, claim in placement.claims_on(root).items()})
-    for provider in sorted(placement.providers(in_tree=root), key=lambda one: one == root):
-        placement.call("DELETE", f"/resource_providers/{provider}")
 
 
 @contextlib.contextmanager
@@ -97,13 +88,13 @@ class _Publisher:
         self._placement, self._uri, self._root, self._dry_run = placement, uri, provider_id(uri), dry_run
         self.changed = False
 
-    def run(self, found: Inventory, traits: set[str], first_seen: dict[str, float], grace: float) -> None:
+    def run(self, found: Holdings, traits: set[str], first_seen: dict[str, float], grace: float) -> None:
         claims = self._placement.claims_on(self._root)
         held = self._held(found, claims)
         for consumer in set(first_seen).difference(claims):
             del first_seen[consumer]
         now = time.time()
-        strays = [one for one in claims if one not in held and now - first_seen.setdefault(one, now) >= grace]
+        strays = [claim for claim in claims if claim not in held and now - first_seen.setdefault(claim, now) >= grace]
         self._write({consumer: Claim({}, claims.pop(consumer).generation) for consumer in strays})
         for consumer in strays:
             del first_seen[consumer]
@@ -113,7 +104,7 @@ class _Publisher:
         cards = {HOST, *found.stocks, *(card for server in found.servers.values() for card in server)}
         names = {provider_id(self._name(card)): card for card in sorted(cards)}
         used, claimed = _sums(list(held.values())), _sums([claim.allocation for claim in claims.values()])
-        for provider in [*names, *(one for one in known if one not in names)]:
+        for provider in [*names, *(provider for provider in known if provider not in names)]:
             if provider not in known:
                 parent = None if provider == self._root else self._root
                 body = {"uuid": provider, "name": self._name(names[provider]), "parent_provider_uuid": parent}
@@ -127,12 +118,13 @@ class _Publisher:
             self._put_stocks(provider, {name: _entry(stock, used[provider][name]) for name, stock in stocks.items()})
         self._put_traits(traits)
         old = {consumer: claims.get(consumer, Claim({})) for consumer in held}
-        self._write({one: Claim(new, old[one].generation) for one, new in held.items() if new != old[one].allocation})
+        changed = {consumer: new for consumer, new in held.items() if new != old[consumer].allocation}
+        self._write({consumer: Claim(new, old[consumer].generation) for consumer, new in changed.items()})
 
     def _name(self, card: str) -> str:
         return f"{self._uri} {card}" if card else self._uri
 
-    def _held(self, found: Inventory, claims: dict[str, Claim]) -> dict[str, Allocation]:
+    def _held(self, found: Holdings, claims: dict[str, Claim]) -> dict[str, Allocation]:
         held = {}
         for server, cards in found.servers.items():
             consumer = consumer_id(server)

@@ -1,111 +1,139 @@
-"""Running vnpu on another host."""
+"""Running vnpu on another host, through OpenSSH's own client, so that its settings mean what they do there."""
 
 import contextlib
+import re
 import select
 import shlex
+import subprocess
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import IO, Any, NamedTuple
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
-import paramiko
+from vnpu.fleet.remote_request import COMMAND, GREETING, HEARTBEAT, OWN_STATUS, SSH_FAILED, Request
+from vnpu.linux import signals, tools
+from vnpu.types.errors import BadInput, NotReady
 
-from vnpu.fleet import ssh
-from vnpu.fleet.errors import Lost, Unreachable
-from vnpu.fleet.remote_request import COMMAND, GREETING, HEARTBEAT, Request
-from vnpu.fleet.ssh_config import Address, Route, route_to
-from vnpu.host import tools
-from vnpu.model import signals
-
+SCHEME = "qemu+ssh"
 Writer = Callable[[bytes], object]
 _CHUNK = 1 << 16
-_TICK = 0.1
-_BROKEN = (paramiko.SSHException, OSError, EOFError)
+_CONNECT_TIMEOUT, _ALIVE_INTERVAL = 20, 10
+_ALWAYS = ("BatchMode=yes", "StrictHostKeyChecking=yes", "LogLevel=ERROR")
+_ALWAYS_OFF = ("RemoteCommand=none", "ClearAllForwardings=yes")
+
+
+class Unreachable(NotReady):
+    """Nothing was started there, so another way or another host may be tried."""
+
+
+class Lost(NotReady):
+    """It went silent in the middle of a command."""
+
+
+class Address(NamedTuple):
+    host: str
+    user: str | None
+    port: int | None
+    key_file: str | None
+    program: str
+    libvirt_uri: str  # As it is on that host.
+
+    @classmethod
+    def of(cls, uri: str) -> "Address":
+        try:
+            parts = urlsplit(uri)
+            port, options = parts.port, dict(parse_qsl(parts.query))
+            # Not `hostname`, which loses the capitals that a Host pattern may have.
+            host = re.sub(r":[0-9]*$", "", parts.netloc.rpartition("@")[2]).strip("[]")
+            user = unquote(parts.username or "")
+            # Both may end up in a ProxyCommand.
+            if parts.scheme != SCHEME or not re.fullmatch(r"\w[\w.:%-]* (\w[\w.@-]*)?", f"{host} {user}"):
+                raise ValueError
+        except ValueError:
+            raise BadInput(f"{uri!r} names no host. Write it like {SCHEME}://[USER@]HOST[:PORT]/system.") from None
+        socket = f"?{urlencode({'socket': options['socket']}, safe='/')}" if "socket" in options else ""
+        there = f"qemu://{parts.path or '/system'}{socket}"
+        return cls(host, user or None, port, options.get("keyfile"), options.get("vnpu", "vnpu"), there)
 
 
 def run(uri: str, request: Request, output: Writer, errors: Writer, cancelled: threading.Event) -> int:
     """Returns its exit status. When `cancelled` is set, or on Ctrl-C, it is interrupted and waited for."""
     address = Address.of(uri)
-    route = route_to(address)
-    request = replace(request, arguments=("-c", address.libvirt_uri, *request.arguments), patience=route.patience)
-    with ssh.logged_in(address.host, route) as transport:
+    given = {"-l": address.user, "-p": address.port, "-i": address.key_file}
+    flags = [word for flag, value in given.items() if value for word in (flag, str(value))]
+    stated = dict(
+        line.partition(" ")[::2] for line in tools.run("ssh", "-G", *flags, "--", address.host).stdout.splitlines()
+    )
+    interval, connect = int(stated["serveraliveinterval"]) or _ALIVE_INTERVAL, stated["connecttimeout"]
+    limits = f"ServerAliveInterval={interval}", f"ConnectTimeout={_CONNECT_TIMEOUT if connect == 'none' else connect}"
+    options = [f"-o{option}" for option in (*_ALWAYS, *_ALWAYS_OFF, *limits)]
+    command = [tools.require("ssh"), "-T", *options, *flags, "--", address.host]
+    patience = interval * (int(stated["serveralivecountmax"]) + 1)
+    request = replace(request, arguments=("-c", address.libvirt_uri, *request.arguments), patience=patience)
+    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    # In a session of its own, so that it outlasts Ctrl-C and carries the rollback's messages.
+    with subprocess.Popen(
+        [*command, shlex.join([address.program, COMMAND])], 0, start_new_session=True, **pipes
+    ) as ssh:
+        session = _Session(ssh, output, errors)
+        threading.Thread(target=session.speak, args=(request, interval / 2, cancelled), daemon=True).start()
         try:
-            channel = transport.open_session(timeout=route.patience)
-        except _BROKEN as error:
-            raise Unreachable(f"{address.host} opens no SSH session: {error}. See its sshd's log.") from error
-        call = _Call(address, route, channel, output, errors)
-        threading.Thread(target=call.speak, args=(request, cancelled), daemon=True).start()
-        try:
-            return call.listen()
-        except KeyboardInterrupt:
-            signals.heed()
+            with signals.until_interrupted():
+                return session.listen(address.host)
             cancelled.set()
-            return call.listen()
+            return session.listen(address.host)
+        finally:
+            ssh.terminate()
 
 
-class _Call:
-    def __init__(self, address: Address, route: Route, channel: paramiko.Channel, output: Writer, errors: Writer):
-        self._address, self._route, self._channel = address, route, channel
-        self._output, self._errors = output, errors
-        self._heard_at = time.monotonic()
+class _Session:
+    def __init__(self, ssh: "subprocess.Popen[bytes]", output: Writer, errors: Writer) -> None:
+        assert ssh.stdin and ssh.stdout and ssh.stderr
+        self._ssh, self._input, self._errors = ssh, ssh.stdin, ssh.stderr
+        self._writers = {ssh.stdout: output, ssh.stderr: errors}
         self._greeted = threading.Event()
-        self._early_output = self._early_errors = b""
+        self._early_output = self._last_errors = b""
 
-    def speak(self, request: Request, cancelled: threading.Event) -> None:
-        """Each of these can block for ever on a dead host, which `listen` then notices."""
-        channel = self._channel
-        with contextlib.suppress(*_BROKEN):
-            channel.exec_command(shlex.join([self._address.program, COMMAND]))
-            threading.Thread(target=self._ask_for_signs_of_life, daemon=True).start()
-            self._greeted.wait()  # So that without a greeting, it is certain that nothing was done.
-            channel.sendall(request.encode())
-            while not cancelled.wait(self._route.alive_interval / 2):
-                channel.sendall(HEARTBEAT)
-            channel.shutdown_write()
+    def speak(self, request: Request, interval: float, cancelled: threading.Event) -> None:
+        self._greeted.wait()  # So that without a greeting, it is certain that nothing was done.
+        with contextlib.suppress(OSError, ValueError), self._input:
+            self._input.write(request.encode())
+            while not cancelled.wait(interval):
+                self._input.write(HEARTBEAT)
 
-    def _ask_for_signs_of_life(self) -> None:
-        transport = self._channel.get_transport()
-        with contextlib.suppress(*_BROKEN):
-            while transport.is_active():
-                transport.global_request("keepalive@openssh.com")
-                self._heard_at = time.monotonic()
-                time.sleep(self._route.alive_interval)
-
-    def listen(self) -> int:
-        channel = self._channel
-        while time.monotonic() - self._heard_at < self._route.patience:
-            has_ended = channel.closed or (channel.exit_status_ready() and channel.eof_received)
-            while channel.recv_ready() or channel.recv_stderr_ready():
-                self._pass_on()
-                self._heard_at = time.monotonic()
-            if has_ended:
-                break
-            # After the end of its output the channel is always readable, though the status is still to come.
-            select.select(
-                [] if channel.eof_received else [channel], [], [], _TICK / 10 if channel.eof_received else _TICK
-            )
-        status, host = channel.recv_exit_status() if channel.exit_status_ready() else -1, self._address.host
-        if not self._greeted.is_set():
-            said = tools.last_lines(self._early_errors.decode(errors="replace"), 1).rstrip(".")
-            raise Unreachable(
-                f"vnpu does not answer on {host}: {said}. Install or upgrade it there, or end the URI with "
-                "?vnpu=/ITS/PATH."
-            )
-        if status < 0:
+    def listen(self, host: str) -> int:
+        # A proxy or a shared connection may keep the pipes open after ssh has ended.
+        while (
+            ready := select.select(list(self._writers), [], [], 0.1)[0] if self._writers else []
+        ) or self._ssh.poll() is None:
+            for stream in ready:
+                self._pass_on(stream)
+            if not self._writers:
+                self._ssh.wait()
+        status, said = self._ssh.wait(), tools.last_lines(self._last_errors.decode(errors="replace"), 2).rstrip(".")
+        if self._greeted.is_set() and (status != SSH_FAILED or self._last_errors.endswith(OWN_STATUS)):
+            return status
+        if self._greeted.is_set():
             raise Lost(f"{host} dropped out in the middle of the command. It undoes any change that was unfinished.")
-        return status
+        if status == SSH_FAILED:
+            raise Unreachable(
+                f"Cannot reach {host} by SSH: {said}. See that `ssh {host}` works without asking anything."
+            )
+        fix = "Install or upgrade it there, or end the URI with ?vnpu=/ITS/PATH."
+        raise Unreachable(f"vnpu does not answer on {host}: {said}. {fix}")
 
-    def _pass_on(self) -> None:
-        data = self._channel.recv(_CHUNK) if self._channel.recv_ready() else b""
-        said = self._channel.recv_stderr(_CHUNK) if self._channel.recv_stderr_ready() else b""
-        if not self._greeted.is_set():
-            self._early_output = self._early_output[-_CHUNK:] + data
-            self._early_errors = self._early_errors[-_CHUNK:] + said
-            _, greeting, data = self._early_output.partition(GREETING)
-            if not greeting:
-                return
-            self._greeted.set()
-            said = self._early_errors
-        for write, chunk in ((self._output, data), (self._errors, said)):
-            if chunk:
-                write(chunk)
+    def _pass_on(self, stream: IO[bytes]) -> None:
+        if not (chunk := stream.read(_CHUNK)):
+            del self._writers[stream]
+            return
+        if stream is self._errors:
+            self._last_errors = self._last_errors[-_CHUNK:] + chunk
+        elif not self._greeted.is_set():
+            self._early_output = self._early_output[-_CHUNK:] + chunk
+            _, greeting, chunk = self._early_output.partition(GREETING)
+            if greeting:
+                self._greeted.set()
+                self._writers.get(self._errors, len)(self._last_errors)
+        if self._greeted.is_set():
+            self._writers[stream](chunk)

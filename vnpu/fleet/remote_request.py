@@ -16,15 +16,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from vnpu.host import text_file
-from vnpu.model import signals
-from vnpu.model.codec import from_plain, to_plain
-from vnpu.model.errors import BadInput
+from vnpu.config import input_file
+from vnpu.config.input_file import InputFile
+from vnpu.linux import signals
+from vnpu.types.codec import from_plain, to_plain
+from vnpu.types.errors import BadInput
 
 COMMAND = "remote-command"
 GREETING = b"\0vnpu remote 1\n"  # What comes before it is the login shell's.
 HEARTBEAT = b"\n"
-MOST_FILE_BYTES = 16 << 20
+SSH_FAILED, OWN_STATUS = 255, b"\0"  # A command that has this status itself ends its standard error so.
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,11 @@ class CarriedFile:
     argument: str
     path: str  # Where the sender has it.
     data: str  # In base64.
+    is_stream: bool = False
 
     @classmethod
-    def of(cls, argument: str, data: bytes) -> "CarriedFile":
-        return cls(argument, os.path.realpath(argument), base64.b64encode(data).decode())
+    def of(cls, argument: str, file: InputFile) -> "CarriedFile":
+        return cls(argument, os.path.realpath(file.path), base64.b64encode(file.data).decode(), file.is_stream)
 
 
 @dataclass(frozen=True)
@@ -50,28 +52,30 @@ class Request:
 
 
 def serve(run: Callable[..., None]) -> NoReturn:
-    """`run` takes the arguments, and exits. It gets a process of its own, since it may become another program."""
+    """`run` takes the arguments and files, and exits. It gets its own process, since it may become another program."""
     sys.stdout.buffer.write(GREETING)
     sys.stdout.flush()
     try:
-        request = from_plain(Request, json.loads(sys.stdin.buffer.readline(4 * MOST_FILE_BYTES)))
-        for file in request.files:
-            text_file.carried_from[file.argument] = Path(file.path)
-            text_file.carried[Path(file.path)] = base64.b64decode(file.data)
-    except (ValueError, TypeError, AttributeError) as error:
+        request = from_plain(Request, json.loads(sys.stdin.buffer.readline(4 * input_file.MAX_BYTES)))
+        files = {
+            file.argument: InputFile(Path(file.path), base64.b64decode(file.data), file.is_stream)
+            for file in request.files
+        }
+    except (ValueError, TypeError, LookupError) as error:
         raise BadInput(f"{COMMAND} is for another vnpu to call. Use `vnpu -c qemu+ssh://HOST/system`.") from error
     child = os.fork()
     if child == 0:
         os.setpgid(0, 0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.environ.update({"VNPU_PROGRESS": "1"} if request.progress else {})
-        run(*request.arguments)
+        run(*request.arguments, files=files)
         sys.exit()
     with contextlib.suppress(OSError):  # Whichever of the two comes first.
         os.setpgid(child, child)
     if not _outlived_by_caller(child, request.patience):
         os.killpg(child, signal.SIGTERM)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    os.write(2, OWN_STATUS * (status == SSH_FAILED))
     sys.exit(status if status >= 0 else 128 - status)
 
 

@@ -1,4 +1,4 @@
-"""Servers, on this host alone or across a fleet. The keys of what is returned are public JSON fields."""
+"""Servers, on this host alone or across a fleet."""
 
 import functools
 import logging
@@ -8,21 +8,22 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from vnpu.fleet import demand, orders
+from vnpu.fleet import calls, demand
+from vnpu.fleet.calls import Answer, Call
 from vnpu.fleet.claims import Claimer
-from vnpu.fleet.errors import Unreachable
-from vnpu.fleet.orders import Errand
 from vnpu.fleet.placement import Placement, consumer_id
+from vnpu.fleet.remote import Unreachable
+from vnpu.libvirt import domains
+from vnpu.linux import signals
+from vnpu.linux.threads import as_they_end
 from vnpu.manager import servers
 from vnpu.manager.core import Manager
-from vnpu.manager.reports import Row
-from vnpu.manager.servers import Order
-from vnpu.model import signals
-from vnpu.model.catalog import Flavor
-from vnpu.model.errors import DoesNotFit, VnpuError
-from vnpu.model.settings import Fleet
-from vnpu.model.side_by_side import as_they_end
-from vnpu.runtimes import domains
+from vnpu.manager.servers import ServerOrder, ServerReport
+from vnpu.types.catalog import Flavor
+from vnpu.types.errors import DoesNotFit, VnpuError
+from vnpu.types.records import key_of, missing
+from vnpu.types.reports import Outcome
+from vnpu.types.settings import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -38,55 +39,54 @@ class OneHost:
         fleet = manager.settings().fleet
         self._manager, self._uri = manager, fleet.uri if fleet else None
 
-    def rows(self) -> list[Row]:
-        return [row | {"host": self._uri} for row in servers.rows(self._manager)]
+    def reports(self) -> list[ServerReport]:
+        return [replace(server, host=self._uri) for server in servers.reports(self._manager)]
 
-    def row(self, name: str) -> Row:
-        return _named(self.rows(), name)
+    def report(self, name: str) -> ServerReport:
+        return _named(self.reports(), name)
 
-    def create(self, order: Order) -> Row:
-        return self._change(Errand("create", order=order))
+    def create(self, order: ServerOrder) -> Outcome:
+        return self._change(Call("create", order=order))
 
-    def resize(self, name: str, flavor: Flavor, wait: bool) -> Row:
-        return self._change(Errand("resize", (name,), flavor=flavor, wait=wait))
+    def resize(self, name: str, flavor: Flavor, wait: bool) -> Outcome:
+        return self._change(Call("resize", (name,), flavor=flavor, wait=wait))
 
-    def delete(self, names: Collection[str]) -> Row:
-        return self._change(Errand("delete", tuple(names)))
+    def delete(self, names: Collection[str]) -> Outcome:
+        return self._change(Call("delete", tuple(names)))
 
-    def _change(self, errand: Errand) -> Row:
-        return _merged({self._uri: orders.carry_out(self._manager, errand)})
+    def _change(self, call: Call) -> Outcome:
+        return _merged({self._uri: calls.carry_out(self._manager, call)})
 
 
 class WholeFleet:
     def __init__(self, manager: Manager, fleet: Fleet) -> None:
         self._manager, self._own_uri, self._placement = manager, fleet.uri, Placement(fleet)
 
-    def rows(self) -> list[Row]:
-        found: dict[str, Any] = {}
-        for uri, error in self._ask(dict.fromkeys(self._placement.hosts().values(), Errand("list")), found).items():
+    def reports(self) -> list[ServerReport]:
+        found: dict[str, Answer] = {}
+        for uri, error in self._ask(dict.fromkeys(self._placement.hosts().values(), Call("list")), found).items():
             log.warning("The servers of %s are left out. %s", uri, error)
-        return sorted((row | {"host": uri} for uri in found for row in found[uri]), key=lambda row: row["name"])
+        return sorted(_listed(found), key=lambda server: server.name)
 
-    def row(self, name: str) -> Row:
-        ((uri, rows),) = self._require({self._host_of(name): Errand("list")}).items()
-        return _named(rows, name) | {"host": uri}
+    def report(self, name: str) -> ServerReport:
+        return _named(_listed(self._require({self._host_of(name): Call("list")})), name)
 
-    def resize(self, name: str, flavor: Flavor, wait: bool) -> Row:
-        return _merged(self._require({self._host_of(name): Errand("resize", (name,), flavor=flavor, wait=wait)}))
+    def resize(self, name: str, flavor: Flavor, wait: bool) -> Outcome:
+        return _merged(self._require({self._host_of(name): Call("resize", (name,), flavor=flavor, wait=wait)}))
 
-    def delete(self, names: Collection[str]) -> Row:
+    def delete(self, names: Collection[str]) -> Outcome:
         by_host = defaultdict(list)
         for name in names:
             by_host[self._host_of(name)].append(name)
-        return _merged(self._require({uri: Errand("delete", tuple(some)) for uri, some in by_host.items()}))
+        return _merged(self._require({uri: Call("delete", tuple(some)) for uri, some in by_host.items()}))
 
-    def create(self, order: Order) -> Row:
+    def create(self, order: ServerOrder) -> Outcome:
         """A host that is away, or has less room than Placement thought, is passed over for another."""
         settings = self._manager.settings()
         wanted = demand.of_flavor(order.flavor, settings)
         claimer = Claimer(self._placement, wanted, order.image, settings.strategy, self._manager.dry_run)
         hosts: dict[str, str] = {}  # By server: those that have a claim.
-        rounds: list[dict[str, Any]] = []
+        rounds: list[dict[str, Answer]] = []
         refusals: dict[str, VnpuError] = {}
         try:
             while unplaced := [name for name in order.names if name not in hosts]:
@@ -98,11 +98,9 @@ class WholeFleet:
                         hosts[name] = uri
                     log.info("server '%s': goes to %s", name, uri)
                     batches[uri].append(name)
-                errands = {
-                    uri: Errand("create", order=replace(order, names=tuple(some))) for uri, some in batches.items()
-                }
+                asks = {uri: Call("create", order=replace(order, names=tuple(some))) for uri, some in batches.items()}
                 rounds.append({})
-                for uri, error in self._ask(errands, rounds[-1]).items():
+                for uri, error in self._ask(asks, rounds[-1]).items():
                     if not isinstance(error, Unreachable | DoesNotFit):
                         raise error
                     log.info("%s is passed over. %s", uri, error)
@@ -116,12 +114,12 @@ class WholeFleet:
             raise
         return _merged(*rounds)
 
-    def _take_back(self, claimer: Claimer, hosts: dict[str, str], rounds: list[dict[str, Any]]) -> None:
+    def _take_back(self, claimer: Claimer, hosts: dict[str, str], rounds: list[dict[str, Answer]]) -> None:
         made = defaultdict(list)
-        for change in [] if self._manager.dry_run else _merged(*rounds)["changes"]:
-            if (change["action"], change["kind"]) == ("create", "vm"):
-                made[change["host"]].append(change["name"])
-        for uri, error in self._ask({uri: Errand("delete", tuple(names)) for uri, names in made.items()}, {}).items():
+        for change in [] if self._manager.dry_run else _merged(*rounds).changes:
+            if (change.action, change.kind) == ("create", "vm"):
+                made[str(change.host)].append(change.name)
+        for uri, error in self._ask({uri: Call("delete", tuple(names)) for uri, names in made.items()}, {}).items():
             log.warning("Run `vnpu server-delete %s`, which are left on %s. %s", " ".join(made[uri]), uri, error)
         # A host gives back the claims of what it deletes, and keeps those of what it could not.
         for name in set(hosts).difference(*made.values()):
@@ -136,27 +134,27 @@ class WholeFleet:
             if root in providers:
                 return uri
         # One that has lost its domain, or was made while Placement was away, has no claim.
-        return str(_named(self.rows(), name)["host"])
+        return str(_named(self.reports(), name).host)
 
-    def _require(self, errands: Mapping[str, Errand]) -> dict[str, Any]:
-        done: dict[str, Any] = {}
-        for error in self._ask(errands, done).values():
+    def _require(self, asks: Mapping[str, Call]) -> dict[str, Answer]:
+        done: dict[str, Answer] = {}
+        for error in self._ask(asks, done).values():
             for uri in done:
-                log.warning("%s has done its part: %s", uri, ", ".join(errands[uri].names))
+                log.warning("%s has done its part: %s", uri, ", ".join(asks[uri].names))
             raise error
         return done
 
-    def _ask(self, errands: Mapping[str, Errand], done: dict[str, Any]) -> dict[str, VnpuError]:
+    def _ask(self, asks: Mapping[str, Call], done: dict[str, Answer]) -> dict[str, VnpuError]:
         """Side by side. Returns the failures. Answers go into `done`, even if this is interrupted."""
         failures, cancelled = {}, threading.Event()
-        ended = {uri: threading.Event() for uri in errands if uri != self._own_uri}
+        ended = {uri: threading.Event() for uri in asks if uri != self._own_uri}
 
         def ask(uri: str) -> None:
             try:
                 if uri == self._own_uri:
-                    done[uri] = orders.carry_out(self._manager, errands[uri])
+                    done[uri] = calls.carry_out(self._manager, asks[uri])
                 else:
-                    done[uri] = orders.send(uri, errands[uri], self._manager.dry_run, cancelled)
+                    done[uri] = calls.send(uri, asks[uri], self._manager.dry_run, cancelled)
             except VnpuError as error:
                 failures[uri] = error
             finally:
@@ -164,10 +162,10 @@ class WholeFleet:
 
         outcomes = as_they_end({uri: functools.partial(ask, uri) for uri in ended})
         try:
-            if self._own_uri and self._own_uri in errands:
+            if self._own_uri and self._own_uri in asks:
                 ask(self._own_uri)  # In this thread, which has the ledger and gets the signals.
             for _, outcome in outcomes:
-                outcome.result()
+                outcome()
         finally:
             cancelled.set()
             with signals.deferred():
@@ -176,11 +174,15 @@ class WholeFleet:
         return failures
 
 
-def _named(rows: list[Row], name: str) -> Row:
-    for row in rows:
-        if row["name"] == name:
-            return row
-    raise servers.missing(name)
+def _listed(answers: Mapping[str, Answer]) -> list[ServerReport]:
+    return [replace(server, host=uri) for uri, answer in answers.items() for server in answer.servers]
+
+
+def _named(found: list[ServerReport], name: str) -> ServerReport:
+    for server in found:
+        if server.name == name:
+            return server
+    raise missing(key_of("server", name))
 
 
 def _no_room(name: str, wanted: demand.Demand, refusals: dict[str, VnpuError]) -> VnpuError:
@@ -192,11 +194,10 @@ def _no_room(name: str, wanted: demand.Demand, refusals: dict[str, VnpuError]) -
     )
 
 
-def _merged(*rounds: Mapping[Any, Row]) -> Row:
-    """Hosts' reports of their plans, as one."""
-    reports = [(uri, report) for answers in rounds for uri, report in answers.items()]
-    changes = [change | {"host": uri} for uri, report in reports for change in report["changes"]]
-    keys = "warnings", "explanation", "kept", "removed"
-    lists = {key: [line for _, report in reports for line in report.get(key, ())] for key in keys}
-    diff = "\n".join(report["diff"] for _, report in reports if report["diff"])
-    return {"changed": bool(changes), "changes": changes, **lists, "diff": diff}
+def _merged(*rounds: Mapping[Any, Answer]) -> Outcome:
+    """Hosts' outcomes, as one."""
+    found = [(uri, answer.outcome) for answers in rounds for uri, answer in answers.items() if answer.outcome]
+    made = tuple(replace(change, host=uri) for uri, outcome in found for change in outcome.changes)
+    names = ("warnings", "explanation", "kept", "removed")
+    lists = {name: sum((getattr(outcome, name) for _, outcome in found), ()) for name in names}
+    return Outcome(bool(made), made, diff="\n".join(outcome.diff for _, outcome in found if outcome.diff), **lists)

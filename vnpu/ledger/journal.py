@@ -12,24 +12,25 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from vnpu.ledger import plan_locks
 from vnpu.ledger.store import Ledger
+from vnpu.linux import signals
+from vnpu.linux.threads import as_they_end
 from vnpu.logs import writing
-from vnpu.model import signals
-from vnpu.model.errors import NotReady, VnpuError
-from vnpu.model.events import EVENT, announce
-from vnpu.model.plan import Action, Plan, Resource, State, Step
-from vnpu.model.records import RECORD_TYPES, describe
+from vnpu.logs.events import EVENT, announce
+from vnpu.types.errors import NotReady, VnpuError
+from vnpu.types.plan import Plan, Resource, State, Step
+from vnpu.types.records import RECORD_TYPES, describe
 
 log = logging.getLogger(__name__)
 _LONGEST_WAIT, _PAUSE = 3600, 0.02  # A first boot with user data can take most of an hour.
 
 
 class Journal:
-    def __init__(self, ledger: Ledger, actions: Mapping[str, Action]) -> None:
-        self._ledger, self._actions = ledger, actions
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._state_folder = ledger.path.parent
 
     def carry_out(self, make_plan: Callable[[], Plan], wait: bool = True) -> Plan:
@@ -66,12 +67,11 @@ class Journal:
                 raise NotReady(f"Another command is still changing the {describe(resource.key)}. End it, or wait.")
             time.sleep(_PAUSE)
 
-    def do(self, key: str, step: Step) -> None:
-        action = self._actions[step.action]
-        log.info("%s: %s", describe(key), action.summary)
+    def do(self, key: str, step: Step, repair: bool = False) -> None:
+        log.info("%s: %s", describe(key), step.summary)
         log.debug("%s: the action is %s", describe(key), step.action)
         writing.serving.set(self._state_folder)
-        action.do(step.args)
+        step.repair() if repair else step.do()
 
     def repeat(self, resource: Resource) -> None:
         """Do a ready resource's steps again, after a reboot or a crash has undone them."""
@@ -86,7 +86,7 @@ class Journal:
             now = self._ledger.resources().get(resource.key)
             if now is None or now.state == State.DELETING:
                 for number, replaced in started:
-                    self._actions[resource.steps[number].action].undo(resource.steps[number].args, replaced)
+                    resource.steps[number].undo(replaced)
 
     def _claim(self, make_plan: Callable[[], Plan], number: int) -> Plan:
         with self._ledger.transaction():
@@ -103,30 +103,26 @@ class Journal:
         updated = {resource.key for resource in plan.update}
         waits: dict[str, Callable[[], None]] = {}
 
-        def do(key: str, step: Step) -> None:
-            if self._actions[step.action].waits:
-                waits[key] = functools.partial(self.do, key, step)
+        def do(key: str, step: Step, repair: bool = False) -> None:
+            if step.waits:
+                waits[key] = functools.partial(self.do, key, step, repair)
             else:
-                self.do(key, step)
+                self.do(key, step, repair)
 
         for resource in self._in_order([*plan.update, *plan.create], updated):
             if resource.key in updated:
                 changed = _differing(resource, self._ledger.previous(resource.key))
-                lapsed = {action for lapse in plan.lapses.get(resource.key, ()) for action in lapse.actions}
+                drifted = {kind for drift in plan.drifts.get(resource.key, ()) for kind in drift.steps}
                 for step in resource.steps:
-                    if step.action in lapsed:
-                        do(resource.key, Step(step.action, step.args | {"repair": True}))
-                    elif step in changed:
-                        do(resource.key, step)
+                    if type(step) in drifted or step in changed:
+                        do(resource.key, step, repair=type(step) in drifted)
                 continue
             for number, step in enumerate(resource.steps):
-                self._ledger.start_step(resource.key, number, self._actions[step.action].observe(step.args))
+                self._ledger.start_step(resource.key, number, step.observe())
                 do(resource.key, step)
         if wait and waits:
-            from vnpu.model.side_by_side import as_they_end
-
             for count, (key, outcome) in enumerate(as_they_end(waits), 1):
-                outcome.result()
+                outcome()
                 log.info("%s: ready (%d of %d)", describe(key), count, len(waits))
 
     def _commit(self, plan: Plan, number: int) -> None:
@@ -185,9 +181,8 @@ class Journal:
                     raise VnpuError(f"The quarantined {describe(user.key)} may still be using it.")
             log.info("%s: removing", describe(resource.key))
             for number, replaced in self._ledger.started_steps(resource.key):
-                action = self._actions[resource.steps[number].action]
-                undo = action.leave if resource.state == State.DELETING and action.leave else action.undo
-                undo(resource.steps[number].args, replaced)
+                step = resource.steps[number]
+                step.delete(replaced) if resource.state == State.DELETING else step.undo(replaced)
                 self._ledger.forget_step(resource.key, number)
             self._ledger.remove(resource.key)
             if resource.state == State.DELETING:
@@ -196,13 +191,8 @@ class Journal:
     def _in_order(self, resources: list[Resource], updated: set[str]) -> list[Resource]:
         """Each kind before those that may need it. What an update lets go of changes only after that update."""
         kinds = list(RECORD_TYPES)
-        let_go = {
-            key
-            for resource in resources
-            if resource.key in updated
-            for key in self._ledger.previous(resource.key).needs
-            if key not in resource.needs
-        }
+        changed = [resource for resource in resources if resource.key in updated]
+        let_go = {key for new in changed for key in self._ledger.previous(new.key).needs if key not in new.needs}
         return sorted(resources, key=lambda resource: (resource.key in let_go, kinds.index(resource.record.kind)))
 
 

@@ -5,16 +5,15 @@ import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vnpu.model.codec import from_plain, to_plain
-from vnpu.model.errors import NotReady
-from vnpu.model.plan import Resource, State, Step
-from vnpu.model.records import RECORD_TYPES, Record
+from vnpu.ledger.database import Database
+from vnpu.types.codec import from_plain, to_plain
+from vnpu.types.plan import STEP_TYPES, Resource, State
+from vnpu.types.records import RECORD_TYPES, Record
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FILE_NAME = "ledger.sqlite"
 _LOCK_TIMEOUT = 60
 _SCHEMA = (
@@ -33,34 +32,20 @@ _SCHEMA = (
         replaced TEXT NOT NULL,        -- JSON: what the step found, for its undo.
         PRIMARY KEY (key, number)
     )""",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
-)
-# Format 2 only added kinds of record to 1. Format 3 adds kept storage, and these fields.
-_TO_FORMAT_3 = (
-    *(
-        f"""UPDATE resources SET {body} = json_set(
-            {body}, '$.record.domain', vm.uuid, '$.steps[2].args.domain', vm.uuid
-        )
-        FROM (SELECT key, json_extract(body, '$.record.uuid') AS uuid FROM resources) AS vm
-        WHERE vm.key = json_extract({body}, '$.record.owner')
-        AND json_extract({body}, '$.steps[2].args.qemu_user') IS NOT NULL"""
-        for body in ("body", "previous")
-    ),
-    """UPDATE resources SET body = json_set(body, '$.record.engine.memory_cap', json('false'))
-    WHERE key LIKE 'card/%' AND json_extract(body, '$.record.engine.name') != 'cuda'
-    AND json_extract(body, '$.record.engine.device') IS NOT NULL""",
-    "PRAGMA user_version = 3",
 )
 
 
 def _body(resource: Resource) -> str:
-    return json.dumps({name: to_plain(getattr(resource, name)) for name in ("record", "steps", "needs", "origin")})
+    steps = [{"action": step.action, "args": to_plain(step)} for step in resource.steps]
+    return json.dumps(
+        {"record": to_plain(resource.record), "steps": steps, "needs": resource.needs, "origin": resource.origin}
+    )
 
 
 def _resource(key: str, body: str, state: str, plan: int | None, problem: str | None) -> Resource:
     plain = json.loads(body)
     record: Record = from_plain(RECORD_TYPES[key.partition("/")[0]], plain["record"])
-    steps = tuple(Step(**step) for step in plain["steps"])
+    steps = tuple(from_plain(STEP_TYPES[step["action"]], step["args"]) for step in plain["steps"])
     return Resource(record, steps, tuple(plain["needs"]), plain["origin"], State(state), plan, problem)
 
 
@@ -77,47 +62,17 @@ def a_cards_folder(state: Path) -> Path | None:
     return None
 
 
-class Ledger:
+class Ledger(Database):
     def __init__(self, folder: Path | None, writable: bool = True) -> None:
         """A ledger that is not `writable` creates nothing on disk. It is empty if there is none, or no folder."""
-        self.path = (folder or Path(os.devnull)) / FILE_NAME
         self._parsed: dict[tuple[Any, ...], Resource] = {}
         self._resources: dict[str, Resource] = {}
-        self._read_at: object = None
-        with self._explained():
-            if folder and writable:
-                folder.mkdir(0o700, parents=True, exist_ok=True)
-                if not self.path.exists():
-                    self.path.touch(0o600)  # It holds containers' environments.
-            exists = self.path.exists()
-            self._db = sqlite3.connect(self.path if exists else ":memory:", _LOCK_TIMEOUT, isolation_level=None)
-            self._db.execute("PRAGMA foreign_keys = ON")
-        if self._version() == 0:
-            with self.transaction():
-                if self._version() == 0:
-                    for statement in _SCHEMA:
-                        self._execute(statement)
-        if writable and self._version() < FORMAT_VERSION:
-            with self.transaction():
-                for statement in _TO_FORMAT_3 if self._version() < FORMAT_VERSION else ():
-                    self._execute(statement)
-        if self._version() > FORMAT_VERSION:
-            raise NotReady(
-                f"{self.path} has format {self._version()}, and this vnpu knows up to {FORMAT_VERSION}. Upgrade vnpu."
-            )
-
-    def close(self) -> None:
-        self._db.close()
-
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
-        try:
-            self._execute("BEGIN IMMEDIATE")
-            yield
-            self._execute("COMMIT")
-        finally:
-            self._db.rollback()
-            self._read_at = None  # A rollback moves neither of the counters.
+        self._read_at = None
+        super().__init__(
+            (folder or Path(os.devnull)) / FILE_NAME, "ledger", bool(folder and writable), _SCHEMA, FORMAT_VERSION
+        )
+        if self._version() < FORMAT_VERSION:
+            self._migrate(in_place=writable)
 
     def resources(self) -> dict[str, Resource]:
         # A command reads the ledger several times. These count the changes of other connections, and of this one.
@@ -170,19 +125,15 @@ class Ledger:
         rows = self._execute("SELECT number, replaced FROM started_steps WHERE key = ? ORDER BY number DESC", key)
         return [(number, json.loads(replaced)) for number, replaced in rows]
 
-    def _version(self) -> int:
-        return int(self._execute("PRAGMA user_version")[0][0])
+    def _migrate(self, in_place: bool) -> None:
+        from vnpu.ledger.migrations import migrated
 
-    def _execute(self, statement: str, *values: object) -> list[Any]:
-        with self._explained():
-            return self._db.execute(statement, values).fetchall()
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, sqlite3.DatabaseError) as error:
-            raise NotReady(
-                f"Cannot use the ledger {self.path}: {getattr(error, 'strerror', error)}. Check its "
-                "permissions and its disk, or restore it from a backup."
-            ) from error
+        if not in_place:
+            with self._explained(), contextlib.closing(self._db) as file:
+                self._db = sqlite3.connect(":memory:", isolation_level=None)
+                file.backup(self._db)
+        with self.transaction():
+            rows, version = self._execute("SELECT key, body, previous FROM resources"), self._version()
+            for key, body, previous in migrated(rows, version):
+                self._execute("UPDATE resources SET body = ?, previous = ? WHERE key = ?", body, previous, key)
+            self._execute(f"PRAGMA user_version = {max(version, FORMAT_VERSION)}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from vnpu.logs.writing import LEVELS, files_in, folder_of
-from vnpu.model.errors import BadInput
+from vnpu.types.errors import BadInput
 
 Entry = dict[str, Any]
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

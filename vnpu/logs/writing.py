@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from pathlib import Path
 
-from vnpu.model.events import EVENT
+from vnpu.logs.events import EVENT
 
 LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "event": EVENT, "warning": logging.WARNING}
 LEVELS |= {"error": logging.ERROR}
@@ -77,7 +77,7 @@ def keep_in(state: Path, process: str) -> None:
 
 def logger_for(state: Path, name: str) -> logging.Logger:
     """One that writes to this state folder's log and nowhere else, whatever program it is in."""
-    own = [one._process for one in logging.getLogger("vnpu").handlers if isinstance(one, LogFile)]
+    own = [file._process for file in logging.getLogger("vnpu").handlers if isinstance(file, LogFile)]
     log = logging.Logger(name)
     log.addHandler(LogFile(state, own[0] if own else Path("/proc/self/comm").read_text().strip()))
     return log

@@ -1,33 +1,66 @@
-"""Flavors, images and keypairs. The keys of these rows are public JSON fields."""
+"""Flavors, images and keypairs."""
 
 import logging
 import os
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from vnpu import planner
-from vnpu.drivers import DRIVERS
-from vnpu.host import cloud_files, nova_properties, yaml_tree
+from vnpu.config import cloud_files, nova_properties
+from vnpu.config.value import Value
+from vnpu.libvirt import image_store
+from vnpu.libvirt.image_store import StoreImage
 from vnpu.manager.core import Manager
-from vnpu.manager.reports import Row
-from vnpu.model import vm_files
-from vnpu.model.catalog import DiskImage, Flavor, Keypair
-from vnpu.model.errors import BadInput, NotFound
-from vnpu.model.host import Host
-from vnpu.model.plan import Plan, Resource, Step
-from vnpu.planner.draft import Draft
 from vnpu.planner.ownership import vm_of
-from vnpu.runtimes import image_store
+from vnpu.types import vm_files
+from vnpu.types.catalog import DiskImage, Flavor, Keypair
+from vnpu.types.errors import BadInput, NotFound
+from vnpu.types.host import Host
+from vnpu.types.plan import Plan, Resource
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FlavorReport:
+    name: str
+    vcpus: int
+    memory: int
+    disk: int | None
+    properties: dict[str, str]
+    without_effect: list[str]
+    description: str | None
+
+
+@dataclass(frozen=True)
+class ImageReport:
+    name: str
+    disk: int
+    path: str
+    kernel: str | None
+    initrd: str | None
+    cmdline: str | None
+    firmware: str | None
+    used_by: list[str]
+
+
+def flavor_report(flavor: Flavor) -> FlavorReport:
+    sizes = flavor.vcpus, flavor.memory, flavor.disk or None
+    return FlavorReport(flavor.name, *sizes, flavor.properties, _without_effect(flavor), flavor.description)
+
+
+def image_report(manager: Manager, image: DiskImage) -> ImageReport:
+    users = [vm.name for vm in map(vm_of, manager.ledger.resources().values()) if vm and vm.spec.image == image.path]
+    boot = image.kernel, image.initrd, image.cmdline or None, image.firmware
+    return ImageReport(image.name, image.size, image.path, *boot, users)
 
 
 def vm_fields(flavor: Flavor) -> dict[str, Any]:
     """The fields of a VmSpec that it sets, but for the disk."""
     effective = {key: value for key, value in flavor.properties.items() if nova_properties.has_effect(key)}
-    fields = nova_properties.vm_fields(yaml_tree.of(effective, f"The flavor '{flavor.name}'"))
+    fields = nova_properties.vm_fields(Value.of(effective, f"The flavor '{flavor.name}'"))
     return {"vcpus": flavor.vcpus, "memory": flavor.memory, "cpu_policy": "shared"} | fields
 
 
@@ -35,7 +68,7 @@ def add_flavors(manager: Manager, flavors: Collection[Flavor]) -> Plan:
     for flavor in flavors:
         _check(flavor)
     entries = [Resource(flavor, ()) for flavor in flavors]
-    return manager.change(lambda host: planner.plan_entries(host, DRIVERS, entries))
+    return manager.change(lambda host: planner.plan_entries(host, entries))
 
 
 def change_flavor(
@@ -43,18 +76,15 @@ def change_flavor(
 ) -> Plan:
     """Servers keep what it was when they were made or last resized."""
 
-    def decide(host: Host) -> Plan:
-        draft = Draft(host, DRIVERS)
-        old = draft.require(Flavor, name)
+    def changed(old: Flavor) -> Flavor:
         for key in set(unset).difference(old.properties):
             raise NotFound(f"The flavor '{name}' has no property '{key}'. See `vnpu flavor-show {name}`.")
         properties = {key: value for key, value in old.properties.items() if key not in unset} | put
         new = replace(old, properties=properties, description=old.description if description is None else description)
         _check(new)
-        draft.put(Resource(new, ()))
-        return draft.plan()
+        return new
 
-    return manager.change(decide)
+    return manager.change(lambda host: planner.plan_flavor_change(host, name, changed))
 
 
 def _check(flavor: Flavor) -> None:
@@ -90,35 +120,15 @@ def add_image(
     disk_format, size = image_store.inspect(source)
     copies = {role: str(folder / role) for role in boot_files}
     image = DiskImage(name, str(folder / image_store.IMAGE), size, cmdline=cmdline, firmware=firmware, **copies)
-    args = {"folder": str(folder), "format": disk_format, "source": str(source)}
-    sources = {role: str(path.resolve()) for role, path in boot_files.items()}
+    sources = {role: path.resolve() for role, path in boot_files.items()}
 
     def decide(host: Host) -> Plan:
-        step = Step("image.store", args | {"boot_files": sources, "group": host.hypervisor.qemu_user[1]})
-        return planner.plan_entries(host, DRIVERS, [Resource(image, (step,))])
+        step = StoreImage(folder, disk_format, source, sources, host.hypervisor.qemu_user[1])
+        return planner.plan_entries(host, [Resource(image, (step,))])
 
     return manager.change(decide, ask_libvirt=True)  # Only libvirt knows which user will read it.
 
 
 def add_keypair(manager: Manager, name: str, text: str) -> Plan:
     entry = Resource(Keypair(name, *cloud_files.public_key(text)), ())
-    return manager.change(lambda host: planner.plan_entries(host, DRIVERS, [entry]))
-
-
-def flavor_row(flavor: Flavor) -> Row:
-    sizes = {"vcpus": flavor.vcpus, "memory": flavor.memory, "disk": flavor.disk or None}
-    properties = {"properties": flavor.properties, "without_effect": _without_effect(flavor)}
-    return {"name": flavor.name, **sizes, **properties, "description": flavor.description}
-
-
-def image_row(manager: Manager, image: DiskImage) -> Row:
-    boot = {"kernel": image.kernel, "initrd": image.initrd, "cmdline": image.cmdline or None}
-    users = [vm.name for vm in map(vm_of, manager.ledger.resources().values()) if vm and vm.spec.image == image.path]
-    return {"name": image.name, "disk": image.size, "path": image.path, **boot} | {
-        "firmware": image.firmware,
-        "used_by": users,
-    }
-
-
-def keypair_row(keypair: Keypair) -> Row:
-    return {"name": keypair.name, "fingerprint": keypair.fingerprint, "public_key": keypair.public_key}
+    return manager.change(lambda host: planner.plan_entries(host, [entry]))

@@ -1,34 +1,28 @@
-"""A plan as people and programs are told of it. The keys are public JSON fields."""
+"""A plan as people and programs are told of it."""
 
 import difflib
-from typing import Any
 
-from vnpu.model.plan import Plan, Preview
-from vnpu.model.records import Card, Container, Record, Setup, Slice, Vm
-from vnpu.model.units import percent
-
-Row = dict[str, Any]
+from vnpu.types.plan import Plan, Preview
+from vnpu.types.records import Card, Container, Record, Setup, Slice, Vm, key_of, name_of
+from vnpu.types.reports import Change, Outcome
+from vnpu.types.units import percent
 
 
-def report(plan: Plan) -> Row:
+def report(plan: Plan) -> Outcome:
     old = {resource.key: resource.record for resource in (*plan.replaced, *plan.delete)}
-    changes = [
-        {"action": verb, "kind": one.record.kind, "name": one.record.name}
-        | {"before": _facts(old.get(one.key)), "after": None if verb == "delete" else _facts(one.record)}
-        for verb, one in plan.changes
-    ]
     edits = [preview for preview in plan.previews if preview.before not in (None, preview.after)]
-    planned = {change["name"] for change in changes if change["kind"] == "vm"}
-    unplanned = [edit.name for edit in edits if edit.name not in planned]
-    changes += [{"action": "update", "kind": "vm", "name": name, "before": None, "after": None} for name in unplanned]
-    for change in changes:
-        # Its record is new, but the domain was there before.
-        if change["kind"] == "vm" and change["name"] in [edit.name for edit in edits]:
-            change["action"] = "update"
-    found = {"changed": bool(changes), "changes": changes, "warnings": list(plan.warnings)}
-    found |= {"kept": list(plan.keeps), "removed": list(plan.loses)}
-    lapses = [lapse.problem for own in plan.lapses.values() for lapse in own]
-    return found | {"explanation": [*lapses, *plan.explanation], "diff": "\n".join(map(diff_of, edits))}
+    edited, changes = dict.fromkeys(key_of("vm", edit.name) for edit in edits), []
+    for verb, resource in plan.changes:
+        record, before = resource.record, _settings(old.get(resource.key))
+        action = "update" if resource.key in edited else verb  # Its record may be new, but its domain is not.
+        changes.append(
+            Change(action, record.kind, record.name, before, None if verb == "delete" else _settings(record))
+        )
+        edited.pop(resource.key, None)
+    changes += [Change("update", "vm", name_of(key)) for key in edited]
+    explanation = (*(drift.problem for own in plan.drifts.values() for drift in own), *plan.explanation)
+    diff = "\n".join(map(diff_of, edits))
+    return Outcome(bool(changes), tuple(changes), plan.warnings, explanation, diff, plan.keeps, plan.loses)
 
 
 def diff_of(preview: Preview) -> str:
@@ -36,7 +30,7 @@ def diff_of(preview: Preview) -> str:
     return "\n".join(difflib.unified_diff(*lines, preview.name, f"{preview.name} (new)", lineterm=""))
 
 
-def _facts(record: Record | None) -> Row | None:
+def _settings(record: Record | None) -> dict[str, object] | None:
     """Its main settings. Never a container's environment or a VM's user data, which may hold secrets."""
     match record:
         case Card():
@@ -50,8 +44,8 @@ def _facts(record: Record | None) -> Row | None:
         case Setup():
             return {"card": record.card, "value": record.value}
         case Vm(spec=spec):
-            held = {"slices": [one.name for one in spec.slices], "containers": [one.name for one in spec.containers]}
-            return {"vcpus": spec.vcpus, "memory": spec.memory, "image": spec.image} | held
+            held = {"slices": [own.name for own in spec.slices], "containers": [own.name for own in spec.containers]}
+            return {"vcpus": spec.vcpus, "memory": spec.memory, "image": spec.image, **held}
         case Container(spec=spec):
             return {"image": spec.image.source, "slice": spec.slice and spec.slice.name}
     return None if record is None else {}

@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from vnpu.host import tools
-from vnpu.model.errors import NotFound, NotReady, VnpuError
-from vnpu.runtimes import domains
+from vnpu.libvirt import domains
+from vnpu.linux import tools
+from vnpu.types.errors import NotFound, NotReady, VnpuError
 
 _MOST_BYTES = 4 << 20  # virtlogd rolls a log over at half of this, but a plain file grows for as long as a guest likes.
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*\x07?|[ -/]*[0-~])")
@@ -38,7 +38,7 @@ def log_lines(uri: str, name: str) -> list[str]:
 
 
 def _log_file(uri: str, name: str) -> Path:
-    from vnpu.render import xml
+    from vnpu.libvirt.domxml import xml
 
     if domains.is_remote(uri):
         raise NotReady(f"The log is a file on the host of {uri}. Run vnpu there.")

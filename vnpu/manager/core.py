@@ -9,29 +9,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from vnpu import planner, runtimes
+from vnpu import planner
 from vnpu.drivers import DRIVERS, guest
-from vnpu.host import device_use, emulators, kvm, machine, resets, sysfs
 from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
-from vnpu.manager import belongings, file_tree, home, lapses, one_ledger, spec_files
-from vnpu.manager.upkeep import Upkeep
-from vnpu.model.belongings import NOTHING, Discard
-from vnpu.model.driver import Reading
-from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
-from vnpu.model.host import Host
-from vnpu.model.layout import Layout
-from vnpu.model.plan import Busy, Plan, Resource, State, with_needs
-from vnpu.model.records import Card, Record, Setup, Slice, Vm, describe, is_vm, key_of
-from vnpu.model.settings import Settings
-from vnpu.model.spec import CardSpec, SliceSpec, Spec
-from vnpu.model.topology import Topology
-from vnpu.planner import ownership, tidy
-from vnpu.runtimes import domains
+from vnpu.libvirt import booting, domains, emulators, image_store, payload  # noqa: F401  The ledger must know their steps.
+from vnpu.linux import device_use, kvm, machine, resets, sysfs
+from vnpu.manager import file_tree, hardware_claim, run_state, spec_files, state_folder, vm_storage
+from vnpu.manager.recovery import Recovery
+from vnpu.planner import ownership, setups, tidy
+from vnpu.types.driver import Reading
+from vnpu.types.errors import BadInput, NotReady, VnpuError
+from vnpu.types.host import Host
+from vnpu.types.layout import Layout
+from vnpu.types.plan import Busy, Plan, Resource, State, with_needs
+from vnpu.types.records import Card, Record, Setup, Slice, Vm, describe, is_vm, key_of, missing
+from vnpu.types.settings import Settings
+from vnpu.types.spec import CardSpec, SliceSpec, Spec, VmSpec
+from vnpu.types.storage import NOTHING, Discard
+from vnpu.types.topology import Topology
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
-ACTIONS = runtimes.ACTIONS | {name: act for driver in DRIVERS.values() for name, act in driver.actions.items()}
 
 
 class _OutOfDate(Exception):
@@ -54,10 +53,10 @@ class Manager:
         # Nor does this machine's ledger say anything of a remote host.
         self.ledger = Ledger(None if domains.is_remote(self.uri) else layout.state, writable=not dry_run)
         if not dry_run:
-            home.keep_private(layout)
-        self.journal = Journal(self.ledger, ACTIONS)
+            state_folder.keep_private(layout)
+        self.journal = Journal(self.ledger)
         self._setups_when_read: list[Resource] = []
-        self.upkeep = Upkeep(layout, self.ledger, self.journal, ACTIONS)
+        self.recovery = Recovery(layout, self.ledger, self.journal)
 
     @functools.cached_property
     def topology(self) -> Topology:
@@ -65,8 +64,8 @@ class Manager:
         if self._is_described_by_libvirt:
             return domains.topology_of(self.uri)
         topology = sysfs.read_topology(self.layout.sysfs)
-        uses = device_use.lifelines(sysfs.LIVE) if self.layout.sysfs == sysfs.LIVE else {}
-        used = {at: replace(one, host_use=uses[at]) for at, one in topology.functions.items() if at in uses}
+        uses = device_use.used_by_host(sysfs.LIVE) if self.layout.sysfs == sysfs.LIVE else {}
+        used = {at: replace(function, host_use=uses[at]) for at, function in topology.functions.items() if at in uses}
         functions = topology.functions | used
         for address, tenant in self.unreset_functions().items():
             if address in functions:
@@ -75,7 +74,8 @@ class Manager:
 
     def unreset_functions(self) -> dict[str, str]:
         """Each with its last tenant, which has left."""
-        held = {address for one in self.records(Slice) if is_vm(one.owner) for address in one.attachment.functions}
+        in_vms = [granted for granted in self.records(Slice) if is_vm(granted.owner)]
+        held = {address for granted in in_vms for address in granted.attachment.functions}
         return {at: tenant for at, tenant in resets.last_tenants(self.layout.sysfs).items() if at not in held}
 
     @functools.cached_property
@@ -97,7 +97,7 @@ class Manager:
         for record in self.records(kind):
             if record.name == name:
                 return record
-        raise NotFound(f"There is no {describe(key_of(kind.kind, name))}. See `vnpu {kind.kind}-list`.")
+        raise missing(key_of(kind.kind, name))
 
     def cards(self) -> list[Card]:
         """The accelerators, and any other device while vnpu has a use for it."""
@@ -115,7 +115,7 @@ class Manager:
     def _problem_beneath(self, card: Card) -> str | None:
         if card.engine.device is None:
             return None
-        problems = (one.problem for one in self.found_cards if one.address == card.engine.device)
+        problems = (other.problem for other in self.found_cards if other.address == card.engine.device)
         problem = next(problems, "It is gone from the PCI bus.")
         return problem and f"Its engine's card, {card.engine.device}: {problem}"
 
@@ -124,39 +124,50 @@ class Manager:
         if ask_libvirt is None:
             ask_libvirt = self._libvirt_applies and (domains.is_remote(self.uri) or domains.is_running(self.uri))
         hypervisor = domains.observe(self.uri) if ask_libvirt else domains.assumed_hypervisor(self.uri)
-        if self._libvirt_applies and not domains.is_remote(self.uri):
-            hypervisor = replace(hypervisor, default_emulator=emulators.default_for, lacks_s2fwb=kvm.lacks_s2fwb)
-            hypervisor = replace(hypervisor, lacks_ivshmem=emulators.lacks_ivshmem)
-        hypervisor = replace(hypervisor, has_vfio_user=emulators.has_vfio_user, emulator_version=emulators.version_of)
-        host = Host(self.layout, self.topology, self.found_cards, self.ledger.resources(), hypervisor, self.settings())
+        host = Host(
+            self.layout, DRIVERS, self.topology, self.found_cards, self.ledger.resources(), hypervisor, self.settings()
+        )
         folders = self.layout.vm_files.glob("vnpu-*") if ask_libvirt else ()
         return replace(host, vm_folders=frozenset(folder.name for folder in folders))
+
+    def with_emulators(self, host: Host, vms: Collection[VmSpec]) -> Host:
+        """With what the QEMUs of these VMs can do. Asking takes long, so it is never done under the ledger's lock."""
+        hypervisor, is_here = host.hypervisor, self._libvirt_applies and not domains.is_remote(self.uri)
+        existing = [domain for vm in vms if (domain := hypervisor.domain(vm.name))]
+        paths = [vm.emulator or host.settings.emulator for vm in vms]
+        paths += [facts.emulator_path for domain in existing for facts in domain.facts]
+        named: dict[str, str | None] = {path: path for path in paths if path}
+        if is_here:
+            named |= {arch: emulators.default_for(arch) for arch in {vm.arch or host.topology.arch for vm in vms}}
+        found = {name: emulators.probe(path) for name, path in named.items() if path}
+        lacks_s2fwb = bool(vms) and is_here and kvm.lacks_s2fwb()
+        return replace(host, hypervisor=replace(hypervisor, emulators=found, lacks_s2fwb=lacks_s2fwb))
 
     def recover(self, ask_libvirt: bool = True) -> None:
         """Finish the plans of commands that died, start again the daemons that did, and free what nobody has."""
         if self.dry_run or domains.is_remote(self.uri):
             return
-        home.check_is_no_copy(self.layout)
+        state_folder.check_is_no_copy(self.layout)
         self.journal.recover()
         try:
             if ask_libvirt:
                 self._free_orphans()
-                belongings.secure_bases(self.ledger.resources().values())
+                vm_storage.secure_bases(self.ledger.resources().values())
             self._tidy(ask_libvirt)
         except VnpuError as error:
             log.warning("Cannot yet free what is no longer used: %s", error)
-        self.upkeep.revive()
+        self.recovery.revive()
         self._mirror()
 
     def restore(self, keys: Collection[str], strict: bool = False) -> list[Resource]:
         """Bring back what these rest on, of real cards. Unless `strict`, a failure is a warning."""
-        restored, failed = ([], {}) if self.dry_run else self.upkeep.restore(keys)
+        restored, failed = ([], {}) if self.dry_run else self.recovery.restore(keys)
         for key, problem in failed.items():
             if strict:
                 raise NotReady(f"Cannot bring back the {describe(key)}: {problem}")
             log.warning("Cannot bring back the %s: %s", describe(key), problem)
         if restored:
-            self._forget()
+            self.forget()
         return restored
 
     def apply(
@@ -177,16 +188,17 @@ class Manager:
             spec_files.check(spec, earlier)
             spec_files.follow_moved(spec, earlier if adopt else _owned(spec, earlier), self.dry_run)
             going = ownership.dropped(spec, host.resources.values()) if prune else ()
-            found = belongings.of(host.resources[key] for key in going)
-            return replace(host, belongings=found, lapses=lapses.of(host, spec) if repair else {})
+            found = vm_storage.of(host.resources[key] for key in going)
+            host = self.with_emulators(host, spec.vms)
+            return replace(host, storage=found, drifts=run_state.drifts(host, spec) if repair else {})
 
         def decide(host: Host) -> Plan:
-            for key in (one for named in ownership.keys_named(spec) for one in (named, key_of("storage", named))):
+            for key in (key for named in ownership.keys_named(spec) for key in (named, key_of("storage", named))):
                 if only_new and key in host.resources:
                     if host.resources[key].plan is not None:
                         raise Busy(host.resources[key])
                     raise BadInput(f"The {describe(key)} exists already. Choose another name.")
-            return planner.plan_apply(host, DRIVERS, spec, prune, explain, discard, adopt)
+            return planner.plan_apply(host, spec, prune, explain, discard, adopt)
 
         domains.check_local(self.uri)
         spec = spec_files.with_former_origins(spec, self.ledger.resources())
@@ -194,7 +206,7 @@ class Manager:
         restored = self.restore(named)
         plan = self.change(decide, True if spec.vms else None if self._domains_bear_on(spec) else False, wait, look)
         updated = {resource.key for resource in plan.update}
-        return replace(plan, update=(*(one for one in restored if one.key not in updated), *plan.update))
+        return replace(plan, update=(*(resource for resource in restored if resource.key not in updated), *plan.update))
 
     def change_card(self, name: str, change: Callable[[CardSpec], CardSpec]) -> Plan:
         def decide(host: Host) -> Plan:
@@ -207,14 +219,14 @@ class Manager:
             )
             spec = Spec(cards=(change(old),))
             spec_files.check(spec, {})
-            return planner.plan_apply(host, DRIVERS, spec)
+            return planner.plan_apply(host, spec)
 
         return self.change(decide, ask_libvirt=None)
 
     def resize_slice(self, name: str, change: Callable[[SliceSpec], SliceSpec]) -> Plan:
         spec_files.check(Spec(slices=(change(SliceSpec(name)),)), {})
         in_vm = is_vm(self.record(Slice, name).owner)  # Only libvirt knows which user its port is for.
-        return self.change(lambda host: planner.plan_resize(host, DRIVERS, name, change), ask_libvirt=in_vm)
+        return self.change(lambda host: planner.plan_resize(host, name, change), ask_libvirt=in_vm)
 
     def delete_spec(self, spec: Spec, discard: Discard = NOTHING) -> Plan:
         """Only what it made, with those of its VMs' slices that have since been detached."""
@@ -228,11 +240,11 @@ class Manager:
     def delete(self, keys: Iterable[str], missing_ok: bool = False, discard: Discard = NOTHING) -> Plan:
         def look(host: Host) -> Host:
             going = [host.resources[key] for key in keys if key in host.resources]
-            belongings.check_images_unused(self.uri, host.resources.values(), going)
-            return replace(host, belongings=belongings.of(going))
+            vm_storage.check_images_unused(self.uri, host.resources.values(), going)
+            return replace(host, storage=vm_storage.of(going))
 
         keys = list(keys)
-        return self.change(lambda host: planner.plan_delete(host, DRIVERS, keys, missing_ok, discard), look=look)
+        return self.change(lambda host: planner.plan_delete(host, keys, missing_ok, discard), look=look)
 
     def change(
         self,
@@ -248,9 +260,9 @@ class Manager:
             if _setups(resources) != self._setups_when_read:
                 raise _OutOfDate
             plan = decide(replace(host, resources=resources))
-            if any(isinstance(one.record, Card | Slice) for one in (*plan.create, *plan.update)):
-                home.check_nothing_unknown(self.layout, resources)
-            one_ledger.claim(self.layout, () if self.dry_run else plan.create)
+            if any(isinstance(resource.record, Card | Slice) for resource in (*plan.create, *plan.update)):
+                state_folder.check_nothing_unknown(self.layout, resources)
+            hardware_claim.claim(self.layout, () if self.dry_run else plan.create)
             _warn(plan)
             return plan
 
@@ -263,14 +275,14 @@ class Manager:
                 if self.dry_run:
                     return attempt()
                 plan = self.journal.carry_out(attempt, wait)
-                self._forget()
-                self._tidy(freed=with_needs((one.key for one in (*plan.delete, *plan.update)), host.resources))
+                self.forget()
+                self._tidy(freed=with_needs((own.key for own in (*plan.delete, *plan.update)), host.resources))
                 # A card that is back on its own driver has device nodes again, and so a CDI file.
                 self.restore([resource.key for resource in plan.update])
                 self._mirror()
                 return plan
             except _OutOfDate:
-                self._forget()
+                self.forget()
             except Busy as busy:
                 if self.dry_run:
                     subject = describe(busy.resource.key)
@@ -278,7 +290,7 @@ class Manager:
                         f"A command is changing the {subject}, or died doing so. See `vnpu tree`."
                     ) from None
                 self.journal.wait_for(busy.resource)
-                self._forget()
+                self.forget()
 
     def _change_found_card(self, host: Host, card: Card, change: Callable[[CardSpec], CardSpec]) -> Plan:
         if card.driver != "guest":
@@ -286,7 +298,7 @@ class Manager:
         blank = CardSpec(card.name, (), 0, policy="", max_instances=0)
         if replace(change(blank), policy="") != blank:
             raise BadInput(f"A guest can set only the policy of its vNPU '{card.name}'. The rest is up to the host.")
-        return planner.plan_setup(host, DRIVERS, guest.policy_setup(self.layout, card, change(blank).policy))
+        return setups.plan_setup(host, guest.policy_setup(self.layout, card, change(blank).policy))
 
     def _domains_bear_on(self, spec: Spec) -> bool:
         """Their pins matter to an emulated card, and their devices to a real card's slice."""
@@ -301,7 +313,7 @@ class Manager:
         except (OSError, VnpuError) as error:
             log.warning("Cannot bring the tree of files up to date: %s", error)
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         """What was read of the machine is out of date."""
         for name in ("topology", "found_cards"):
             vars(self).pop(name, None)
@@ -311,7 +323,7 @@ class Manager:
         try:
             return self.journal.carry_out(lambda: decide(replace(host, resources=self.ledger.resources())))
         finally:
-            self._forget()
+            self.forget()
 
     def _tidy(self, ask_libvirt: bool = True, freed: Collection[str] = ()) -> None:
         """In rounds, since each may leave the next without a user: a VM, its slice, a binding, a VF count.
@@ -326,32 +338,28 @@ class Manager:
         while True:
             resources = self.ledger.resources()
             left = tidy.leftovers(resources)
-            going = [
-                one for one in _setups(resources) if one.key in freed and one.state in (State.MARKED, State.DELETING)
-            ]
-            if keys := [one.key for one in left if not (vm := ownership.vm_of(one)) or reachable(vm.uri)]:
-                plan = self._carry_out(functools.partial(tidy.plan_tidy, drivers=DRIVERS, keys=keys))
+            leaving = (State.MARKED, State.DELETING)
+            going = [resource for resource in _setups(resources) if resource.key in freed and resource.state in leaving]
+            if keys := [own.key for own in left if not (vm := ownership.vm_of(own)) or reachable(vm.uri)]:
+                plan = self._carry_out(functools.partial(tidy.plan_tidy, keys=keys))
                 changed += [resource.key for resource in plan.update]
             elif going:
                 self.journal.wait_for(going[0])
-                self._forget()
+                self.forget()
             else:
                 break
         self.restore(changed)
 
     def _free_orphans(self) -> None:
         """Only when libvirt itself says that a domain does not exist. One that cannot be reached frees nothing."""
-        vms = [(one, one.record) for one in self.ledger.resources().values() if one.state == State.READY]
-        gone = [
-            one
-            for one, vm in vms
-            if isinstance(vm, Vm) and domains.is_running(vm.uri) and domains.find(vm.uri, vm.uuid) is None
-        ]
+        vms = [(other, other.record) for other in self.ledger.resources().values() if other.state == State.READY]
+        asked = [(other, vm) for other, vm in vms if isinstance(vm, Vm) and domains.is_running(vm.uri)]
+        gone = [other for other, vm in asked if domains.find(vm.uri, vm.uuid) is None]
         if gone:
             with contextlib.suppress(Busy):
-                self._carry_out(lambda host: tidy.plan_orphans(host, DRIVERS, gone))
-                for one in gone:
-                    log.warning("The domain of the %s was removed, so what it held is freed.", describe(one.key))
+                self._carry_out(lambda host: tidy.plan_orphans(host, gone))
+                for resource in gone:
+                    log.warning("The domain of the %s was removed, so what it held is freed.", describe(resource.key))
 
 
 def _setups(resources: dict[str, Resource]) -> list[Resource]:
@@ -359,7 +367,7 @@ def _setups(resources: dict[str, Resource]) -> list[Resource]:
 
 
 def _owned(spec: Spec, resources: dict[str, Resource]) -> dict[str, Resource]:
-    return {name: one for name, one in resources.items() if ownership.owns(spec, one)}
+    return {name: resource for name, resource in resources.items() if ownership.owns(spec, resource)}
 
 
 def _warn(plan: Plan) -> None:

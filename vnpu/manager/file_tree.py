@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vnpu.ledger.store import Ledger
-from vnpu.model.layout import Layout
-from vnpu.model.plan import State
-from vnpu.model.records import Card, Slice
-from vnpu.model.units import format_cpus, percent
+from vnpu.types.layout import Layout
+from vnpu.types.plan import State
+from vnpu.types.records import Card, Slice
+from vnpu.types.units import format_cpus, percent
 
 FOLDER = "tree"
 _LINK = "-> "
@@ -56,14 +56,15 @@ def _entries(cards: list[Card], slices: list[Slice]) -> Entries:
         facts = {name: getattr(card, name) for name in ("driver", "address", "numa_node", "policy", "max_instances")}
         facts |= {"memory": card.memory or None, "cpus": format_cpus(card.cpus) or None}
         entries |= {f"cards/{card.name}/{name}": value for name, value in facts.items()}
-    for one in slices:
-        grant, parent = one.grant, f"../{one.parent}" if one.parent else f"../../cards/{one.card}"
+    for granted in slices:
+        grant, parent = granted.grant, f"../{granted.parent}" if granted.parent else f"../../cards/{granted.card}"
         facts = {"share": f"{percent(grant.share):g}", "memory": grant.memory or None, "template": grant.template}
-        facts |= {"via": grant.via, "owner": one.owner, "device_api": one.attachment.kind, "path": one.attachment.path}
-        facts |= {"priority": grant.priority, "cdi_name": one.attachment.cdi_name}
-        facts |= {"card": f"{_LINK}../../cards/{one.card}", "parent": _LINK + parent}
-        entries |= {f"slices/{one.name}/{name}": value for name, value in facts.items()}
-        entries[f"cards/{one.card}/slices/{one.name}"] = f"{_LINK}../../../slices/{one.name}"
+        facts |= {"via": grant.via, "owner": granted.owner}
+        facts |= {"device_api": granted.attachment.kind, "path": granted.attachment.path}
+        facts |= {"priority": grant.priority, "cdi_name": granted.attachment.cdi_name}
+        facts |= {"card": f"{_LINK}../../cards/{granted.card}", "parent": _LINK + parent}
+        entries |= {f"slices/{granted.name}/{name}": value for name, value in facts.items()}
+        entries[f"cards/{granted.card}/slices/{granted.name}"] = f"{_LINK}../../../slices/{granted.name}"
     return {path: str(value) for path, value in entries.items() if value is not None}
 
 

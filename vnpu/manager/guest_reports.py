@@ -1,87 +1,114 @@
-"""What guests say of themselves. The keys are public JSON fields.
+"""What guests say of themselves. The fields are public.
 
-A guest may lie, so only known keys are passed on, each with its type checked and its size bounded.
+A guest may lie, so only known fields are passed on, each with its type checked and its size bounded.
 """
 
 import functools
 import logging
+import typing
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from vnpu.model.errors import ProtocolError, VnpuError
-from vnpu.model.records import Vm
-from vnpu.model.transports import TRANSPORTS
-from vnpu.runtimes.guest import Guest
+from vnpu.libvirt.guest_agent import Guest
+from vnpu.linux.threads import as_they_end
+from vnpu.types.errors import ProtocolError, VnpuError
+from vnpu.types.records import Vm
+from vnpu.types.reports import ContainerReport, SliceReport
+from vnpu.types.transports import TRANSPORTS
 
 log = logging.getLogger(__name__)
-Row = dict[str, Any]
-PATIENCE = 60.0
+TIMEOUT = 60.0
 _MOST_ROWS, _LONGEST_TEXT = 1000, 300
-_WHOLE, _NUMBER, _TEXT = (int,), (int, float), (str,)
-_KEYS: dict[str, dict[str, tuple[type, ...]]] = {
-    "card": dict.fromkeys(("name", "address", "state", "problem", "transport", "wakeup", "policy"), _TEXT)
-    | {"memory": _WHOLE, "free_share": _NUMBER, "protocol": _WHOLE},
-    "slice": dict.fromkeys(("name", "card", "parent", "state", "problem", "owner"), _TEXT)
-    | {"share": _NUMBER, "memory": _WHOLE},
-    "container": dict.fromkeys(("name", "slice", "state", "podman_name"), _TEXT)
-    | {"exit_code": _WHOLE, "finished": (bool,)},
-}
 
 
-def listed(guest: Guest, kind: str) -> list[Row]:
-    rows = guest.report(f"{kind}-list")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class GuestCard:
+    name: str
+    address: str | None = None
+    state: str | None = None
+    problem: str | None = None
+    transport: str | None = None
+    wakeup: str | None = None
+    policy: str | None = None
+    memory: int | None = None
+    free_share: int | float | None = None
+    protocol: int | None = None
+
+
+@dataclass(frozen=True)
+class GuestCut:
+    name: str
+    card: str | None = None
+    parent: str | None = None
+    state: str | None = None
+    problem: str | None = None
+    owner: str | None = None
+    share: int | float | None = None
+    memory: int | None = None
+
+
+@dataclass(frozen=True)
+class GuestReport:
+    name: str
+    health: str
+    problems: list[str]
+    cards: list[GuestCard]
+    slices: list[GuestCut]
+    containers: list[ContainerReport]
+
+
+def listed(guest: Guest, noun: str, kind: type[R]) -> list[R]:
+    rows, types = guest.report(f"{noun}-list"), typing.get_type_hints(kind)
     if len(rows) > _MOST_ROWS:
-        raise ProtocolError(f"The VM '{guest.name}' reports over {_MOST_ROWS} {kind}s.")
-    return [{key: _checked(guest, key, row.get(key), types) for key, types in _KEYS[kind].items()} for row in rows]
+        raise ProtocolError(f"The VM '{guest.name}' reports over {_MOST_ROWS} {noun}s.")
+    return [kind(**{key: _checked(guest, key, row.get(key), wanted) for key, wanted in types.items()}) for row in rows]
 
 
-def containers(guest: Guest) -> list[Row]:
-    return [{"vm": guest.name} | row for row in listed(guest, "container")] if guest.running else []
+def containers(guest: Guest) -> list[ContainerReport]:
+    found = listed(guest, "container", ContainerReport) if guest.running else []
+    return [replace(container, vm=guest.name) for container in found]
 
 
-def containers_of_all(vms: Iterable[Vm], patience: float) -> list[Row]:
+def containers_of_all(vms: Iterable[Vm], timeout: float) -> list[ContainerReport]:
     """All are asked at once, so those that do not answer cost one time-out between them, and a warning each."""
-    from vnpu.model.side_by_side import as_they_end
 
-    def ask(vm: Vm) -> list[Row]:
-        return containers(Guest(vm.uri, vm.uuid, patience))
+    def ask(vm: Vm) -> list[ContainerReport]:
+        return containers(Guest(vm.uri, vm.uuid, timeout))
 
     found = {}
     for name, outcome in as_they_end({vm.name: functools.partial(ask, vm) for vm in vms}):
         try:
-            found[name] = outcome.result()
+            found[name] = outcome()
         except VnpuError as error:
             log.warning("Cannot list the containers of '%s': %s", name, error)
     return [row for name in sorted(found) for row in found[name]]
 
 
-def info(guest: Guest, given: list[Row]) -> Row:
-    """`given` are the host's rows for the VM's slices, which the guest's word is set against."""
-    report = {f"{kind}s": listed(guest, kind) for kind in _KEYS}
-    seen = {card["name"] for card in report["cards"]}
-    problems = [f"The slice '{one['name']}' on the host: {one['problem']}" for one in given if one["problem"]]
-    problems += [
-        f"The guest does not see the vNPU '{one['name']}'."
-        for one in given
-        if one["topology"]["attachment"] in TRANSPORTS and one["name"] not in seen
+def info(guest: Guest, given: list[SliceReport]) -> GuestReport:
+    """`given` are the VM's slices as the host sees them, which the guest's word is set against."""
+    cards, slices = listed(guest, "card", GuestCard), listed(guest, "slice", GuestCut)
+    inner, seen = listed(guest, "container", ContainerReport), {card.name for card in cards}
+    vnpus = [report.name for report in given if report.topology.attachment in TRANSPORTS]
+    problems = [
+        *(f"The slice '{report.name}' on the host: {report.problem}" for report in given if report.problem),
+        *(f"The guest does not see the vNPU '{name}'." for name in vnpus if name not in seen),
+        *(f"The card '{card.name}' in the guest: {card.problem}" for card in cards if card.problem),
+        *(f"The slice '{cut.name}' in the guest: {cut.problem}" for cut in slices if cut.problem),
+        *(
+            f"The container '{container.name}' exited with status {container.exit_code}."
+            for container in inner
+            if container.exit_code
+        ),
     ]
-    problems += [
-        f"The {kind} '{one['name']}' in the guest: {one['problem']}"
-        for kind in ("card", "slice")
-        for one in report[f"{kind}s"]
-        if one["problem"]
-    ]
-    problems += [
-        f"The container '{one['name']}' exited with status {one['exit_code']}."
-        for one in report["containers"]
-        if one["exit_code"]
-    ]
-    return {"name": guest.name, "health": "degraded" if problems else "ok", "problems": problems, **report}
+    return GuestReport(guest.name, "degraded" if problems else "ok", problems, cards, slices, inner)
 
 
-def _checked(guest: Guest, key: str, value: Any, types: tuple[type, ...]) -> Any:
-    if value is None:
-        return None
-    if type(value) not in types or (not isinstance(value, str) and not -(1 << 63) < value < 1 << 63):
+def _checked(guest: Guest, key: str, value: Any, wanted: Any) -> Any:
+    is_text = isinstance(value, str)
+    if type(value) not in (typing.get_args(wanted) or [wanted]) or not (is_text or abs(value or 0) < 1 << 63):
         raise ProtocolError(f"The VM '{guest.name}' reports a '{key}' that cannot be right. Update vnpu in it.")
-    return "".join(filter(str.isprintable, value[:_LONGEST_TEXT])) if isinstance(value, str) else value
+    return "".join(filter(str.isprintable, value[:_LONGEST_TEXT])) if is_text else value

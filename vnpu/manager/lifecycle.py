@@ -1,26 +1,26 @@
 """Starting and stopping VMs, containers and programs. The ledger holds none of this state."""
 
 import contextlib
-import fcntl
 import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from vnpu.drivers import DRIVERS, guest
-from vnpu.host import kernel, machine
-from vnpu.host.daemons import PACKAGE_FOLDER
-from vnpu.manager import belongings
+from vnpu.allocation.inventory import Inventory
+from vnpu.containers import cdi, podman
+from vnpu.drivers import guest
+from vnpu.libvirt import domains
+from vnpu.libvirt.booting import SetUpGuest
+from vnpu.libvirt.guest_agent import Guest
+from vnpu.linux import files, kernel, machine
+from vnpu.linux.daemons import PACKAGE_FOLDER
+from vnpu.manager import vm_storage
 from vnpu.manager.core import Manager
-from vnpu.model.belongings import Discard
-from vnpu.model.domain import Domain
-from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
-from vnpu.model.plan import Plan, Resource, Step
-from vnpu.model.records import Card, Container, Slice, Storage, Vm, describe, key_of
-from vnpu.planner.draft import Draft
-from vnpu.render import cdi
-from vnpu.runtimes import domains, podman
-from vnpu.runtimes.guest import Guest
+from vnpu.types.domain import Domain
+from vnpu.types.errors import BadInput, NotFound, NotReady, VnpuError
+from vnpu.types.plan import Plan, Resource, Step
+from vnpu.types.records import Card, Container, Slice, Storage, Vm, describe, key_of
+from vnpu.types.storage import Discard
 from vnpu.wire import sockets
 from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET
 from vnpu.wire.window import Identity
@@ -45,7 +45,7 @@ def start_vm(manager: Manager, name: str, wait: bool = True) -> bool:
     if manager.dry_run:
         return True
     manager.restore([key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == domain.uuid], strict=True)
-    domains.start({"uri": manager.uri, "uuid": domain.uuid, "start": True})
+    domains.start(manager.uri, domain.uuid)
     for step in _set_up_steps(manager, domain) if wait else ():
         manager.journal.do(key_of("vm", domain.name), step)
     return True
@@ -56,14 +56,15 @@ def reboot_vm(manager: Manager, name: str) -> None:
     domain = _running(manager, name)
     if manager.dry_run:
         return
-    steps = _container_steps(manager, domain)
+    steps = _set_up_steps(manager, domain, with_containers=True)
     before = Guest(manager.uri, domain.uuid).boot_id() if steps else None
-    domains.reboot(manager.uri, domain.uuid)
+    with domains.using(manager.uri, domain.uuid, "reboot") as handle:
+        handle.reboot()
 
     def is_back() -> bool:
         with contextlib.suppress(VnpuError):
             # A question asked while the guest goes down is never answered, so none is given long.
-            return Guest(manager.uri, domain.uuid, patience=8).boot_id() not in (before, b"")
+            return Guest(manager.uri, domain.uuid, timeout=8).boot_id() not in (before, b"")
         return False
 
     for step in steps:
@@ -83,10 +84,10 @@ def set_autostart(manager: Manager, name: str, enabled: bool) -> bool:
     """False if it was so already."""
     domains.check_local(manager.uri)
     domain = domains.named(manager.uri, name)
-    changes = domains.starts_with_host(manager.uri, domain.uuid) != enabled
-    if changes and not manager.dry_run:
-        domains.set_autostart(manager.uri, domain.uuid, enabled)
-    if enabled and _container_steps(manager, domain):
+    with domains.using(manager.uri, domain.uuid, "set the autostart of") as handle:
+        if (changes := bool(handle.autostart()) != enabled) and not manager.dry_run:
+            handle.setAutostart(enabled)
+    if enabled and _set_up_steps(manager, domain, with_containers=True):
         log.warning("libvirt will start '%s', but not its containers. Apply its spec to start those.", domain.name)
     return changes
 
@@ -106,7 +107,9 @@ def undefine_vm(manager: Manager, name: str, discard: Discard) -> Plan:
     made = [key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == domain.uuid and not vm.spec.existing]
     if made:
         return manager.delete(made, discard=discard)
-    kept = [key_of("storage", one.name) for one in manager.records(Storage) if one.vm and one.vm.uuid == domain.uuid]
+    kept = [
+        key_of("storage", kept.name) for kept in manager.records(Storage) if kept.vm and kept.vm.uuid == domain.uuid
+    ]
     if discard.remove_all_storage and not kept:
         raise BadInput(f"vnpu did not create the disks of '{domain.name}', and leaves them alone. Use virsh for that.")
     if manager.dry_run:
@@ -119,38 +122,36 @@ def undefine_vm(manager: Manager, name: str, discard: Discard) -> Plan:
 def _check_can_start(manager: Manager, domain: Domain) -> None:
     from vnpu.planner import audit
 
-    draft = Draft(manager.observe(ask_libvirt=True), DRIVERS)
-    for finding in audit.stale_slices(draft, draft.host.hypervisor.domain(domain.uuid) or domain):
+    host = manager.observe(ask_libvirt=True)
+    for finding in audit.stale_slices(Inventory(host), host.hypervisor.domain(domain.uuid) or domain):
         raise VnpuError(f"The VM '{domain.name}' is not started. {finding.problem} {finding.fix}")
-    if (resource := resource_of(manager, domain)) and (trouble := belongings.base_trouble(resource)):
+    if (resource := resource_of(manager, domain)) and (trouble := vm_storage.base_trouble(resource)):
         raise NotReady(f"The VM '{domain.name}' is not started. {trouble}")
 
 
 def resource_of(manager: Manager, domain: Domain) -> Resource | None:
     """By its UUID, since a domain can be renamed."""
     resources = manager.ledger.resources().values()
-    return next((one for one in resources if isinstance(one.record, Vm) and one.record.uuid == domain.uuid), None)
+    return next((own for own in resources if isinstance(own.record, Vm) and own.record.uuid == domain.uuid), None)
 
 
-def _container_steps(manager: Manager, domain: Domain) -> list[Step]:
-    return [step for step in _set_up_steps(manager, domain) if step.args["order"]["spec"]["containers"]]
-
-
-def _set_up_steps(manager: Manager, domain: Domain) -> list[Step]:
+def _set_up_steps(manager: Manager, domain: Domain, with_containers: bool = False) -> list[Step]:
     resource = resource_of(manager, domain)
-    return [step for step in (resource.steps if resource else ()) if step.action == "vm.guest" and step.args["order"]]
+    step = resource and resource.step(SetUpGuest)
+    return [step] if step and step.order and (step.order.spec.containers or not with_containers) else []
 
 
 def shut_down_vm(manager: Manager, name: str) -> None:
     domain = _running(manager, name)
     if not manager.dry_run:
-        domains.shut_down(manager.uri, domain.uuid)
+        with domains.using(manager.uri, domain.uuid, "shut down") as handle:
+            handle.shutdown()
 
 
 def destroy_vm(manager: Manager, name: str) -> None:
     domain = _running(manager, name)
     if not manager.dry_run:
-        domains.stop({"uri": manager.uri, "uuid": domain.uuid})
+        domains.stop(manager.uri, domain.uuid)
 
 
 def start_container(manager: Manager, name: str) -> None:
@@ -158,8 +159,8 @@ def start_container(manager: Manager, name: str) -> None:
     podman.start(manager.record(Container, name).podman_name)
 
 
-def guest_of(manager: Manager, name: str, patience: float | None = None) -> Guest:
-    return Guest(manager.uri, _running(manager, name).uuid, patience)
+def guest_of(manager: Manager, name: str, timeout: float | None = None) -> Guest:
+    return Guest(manager.uri, _running(manager, name).uuid, timeout)
 
 
 def locate_container(manager: Manager, name: str, vm_name: str | None) -> Container | Guest:
@@ -191,8 +192,8 @@ def workload_environment(manager: Manager, names: list[str], base: Mapping[str, 
 
 def serve_slice(manager: Manager, name: str, path: Path, transport: str, on_ready: Callable[[], None]) -> None:
     """Be the port of a slice that no VM has. The lock on its folder keeps a second one from taking its leases."""
-    from vnpu.device.port import Port
-    from vnpu.device.port.tenancy import Tenancy
+    from vnpu.card.port import Port
+    from vnpu.card.port.card_client import CardClient
 
     domains.check_local(manager.uri)
     granted, layout, host = manager.record(Slice, name), manager.layout, manager.observe(ask_libvirt=False)
@@ -202,16 +203,12 @@ def serve_slice(manager: Manager, name: str, path: Path, transport: str, on_read
     if os.path.lexists(path):
         raise BadInput(f"{path} exists already. Remove it, or name another.")
     with contextlib.ExitStack() as cleanup:
-        folder = os.open(layout.slices / name, os.O_RDONLY)
-        cleanup.callback(os.close, folder)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise VnpuError(f"The slice '{name}' is being served already. End that `slice-serve` first.") from None
+        refusal = VnpuError(f"The slice '{name}' is being served already. End that `slice-serve` first.")
+        cleanup.enter_context(files.locked(layout.slices / name, refusal))
         listener = cleanup.enter_context(sockets.listen(path, 0o600))
         cleanup.callback(path.unlink, missing_ok=True)
-        tenancy = Tenancy(name, layout.card_folder(granted.card), layout.slices)
-        served = Port(listener, Identity(name, granted.grant.memory), tenancy, transport, host.settings.pci_id)
+        client = CardClient(name, layout.card_folder(granted.card), layout.slices)
+        served = Port(listener, Identity(name, granted.grant.memory), client, transport, host.settings.pci_id)
         cleanup.callback(served.disconnect)
         on_ready()
         while True:

@@ -1,38 +1,55 @@
-"""The host's topology, with what is claimed. The keys are public JSON fields."""
+"""The host's topology, with what is claimed. The fields are public."""
 
-from vnpu.drivers import DRIVERS
+from dataclasses import dataclass
+
+from vnpu.allocation.claims import Claims
+from vnpu.allocation.inventory import Inventory
 from vnpu.manager import reports
 from vnpu.manager.core import Manager
-from vnpu.manager.reports import Row
-from vnpu.model.topology import Node
-from vnpu.planner.claims import Claims
-from vnpu.planner.draft import Draft
+from vnpu.types.placement import Cpus
+from vnpu.types.reports import CardReport
+from vnpu.types.topology import Cache, Node, PagePool
 
 
-def nodeinfo(manager: Manager) -> Row:
+@dataclass(frozen=True)
+class NodeReport:
+    cpus: Cpus
+    free_cpus: list[int]
+    memory: int | None
+    free_memory: int | None
+    distances: dict[int, int]
+    huge_pages: list[PagePool]
+
+
+@dataclass(frozen=True)
+class CpuClaim:
+    owner: str
+    cpus: list[int]
+
+
+@dataclass(frozen=True)
+class HostReport:
+    arch: str
+    cpus: Cpus
+    cores: tuple[Cpus, ...]
+    sockets: dict[int, dict[str, Cpus]]
+    nodes: dict[int, NodeReport]
+    caches: tuple[Cache, ...]
+    claims: list[CpuClaim]
+    cards: list[CardReport]
+
+
+def nodeinfo(manager: Manager) -> HostReport:
     host = manager.observe(ask_libvirt=None)
-    topology, claims = host.topology, Claims(Draft(host, DRIVERS))
-    return {
-        "arch": topology.arch,
-        "cpus": list(topology.cpus),
-        "cores": [list(core) for core in topology.cores],
-        "sockets": {str(socket): {"cpus": list(cpus)} for socket, cpus in topology.sockets.items()},
-        "nodes": {str(node.id): _node(node, claims) for node in topology.nodes},
-        "caches": [{"level": cache.level, "size": cache.size, "cpus": list(cache.cpus)} for cache in topology.caches],
-        "claims": [{"owner": owner, "cpus": cpus} for owner, cpus in claims.by_owner(topology.cpus).items()],
-        "cards": reports.cards(manager, host),
-    }
+    topology, claims = host.topology, Claims(Inventory(host))
+    sockets = {socket: {"cpus": cpus} for socket, cpus in topology.sockets.items()}
+    nodes = {node.id: _node(node, claims) for node in topology.nodes}
+    owned = [CpuClaim(*pair) for pair in claims.by_owner(topology.cpus).items()]
+    cards = reports.cards(manager, host)
+    return HostReport(topology.arch, topology.cpus, topology.cores, sockets, nodes, topology.caches, owned, cards)
 
 
-def _node(node: Node, claims: Claims) -> Row:
-    return {
-        "cpus": list(node.cpus),
-        "free_cpus": claims.free_cpus(node.cpus),
-        "memory": node.memory,
-        "free_memory": claims.free_memory(node, None),
-        "distances": {str(other): distance for other, distance in node.distances.items()},
-        "huge_pages": [
-            {"size": pool.size, "total": pool.total, "free": (claims.free_memory(node, pool.size) or 0) // pool.size}
-            for pool in node.huge_pages
-        ],
-    }
+def _node(node: Node, claims: Claims) -> NodeReport:
+    pools = [pool._replace(free=(claims.free_memory(node, pool.size) or 0) // pool.size) for pool in node.huge_pages]
+    free = claims.free_memory(node, None)
+    return NodeReport(node.cpus, claims.free_cpus(node.cpus), node.memory, free, node.distances, pools)

@@ -3,14 +3,13 @@
 from dataclasses import replace
 
 from vnpu import planner
-from vnpu.drivers import DRIVERS
+from vnpu.libvirt.domxml import facts
 from vnpu.manager.core import Manager
-from vnpu.model.domain import Domain
-from vnpu.model.errors import BadInput
-from vnpu.model.plan import Plan, State
-from vnpu.model.records import key_of
-from vnpu.model.spec import NEW_ONLY, Spec, VmSpec
-from vnpu.render import facts
+from vnpu.types.domain import Domain
+from vnpu.types.errors import BadInput
+from vnpu.types.plan import Plan, State
+from vnpu.types.records import key_of
+from vnpu.types.spec import NEW_ONLY, Spec, VmSpec
 
 
 def domain_xml(manager: Manager, spec: Spec, base: str | None, explain: bool) -> Plan:
@@ -20,11 +19,11 @@ def domain_xml(manager: Manager, spec: Spec, base: str | None, explain: bool) ->
     vm, notes = spec.vms[0], []
     edits_libvirts = vm.existing and base is None
     host = manager.observe(ask_libvirt=True if edits_libvirts else None)
-    resources = {key: replace(one, plan=None, state=State.READY) for key, one in host.resources.items()}
-    domains = [one for one in host.hypervisor.domains if one.name != vm.name or edits_libvirts]
+    resources = {key: replace(resource, plan=None, state=State.READY) for key, resource in host.resources.items()}
+    domains = [domain for domain in host.hypervisor.domains if domain.name != vm.name or edits_libvirts]
     if base is not None:
         domain = from_file(base, vm.name)
-        domains = [domain, *(one for one in domains if one.name != domain.facts[0].name)]
+        domains = [domain, *(other for other in domains if other.name != domain.facts[0].name)]
         resources.pop(key_of("vm", vm.name), None)
         resources.pop(key_of("storage", key_of("vm", vm.name)), None)
         blank = VmSpec(vm.name)
@@ -33,8 +32,8 @@ def domain_xml(manager: Manager, spec: Spec, base: str | None, explain: bool) ->
         if unused:
             notes.append(f"The base keeps its own boot and disks, so these keys have no effect: {', '.join(unused)}.")
     hypervisor = replace(host.hypervisor, domains=tuple(domains), is_preview=True)
-    host = replace(host, resources=resources, hypervisor=hypervisor)
-    plan = planner.plan_apply(host, DRIVERS, replace(spec, vms=(vm,)), explain=explain)
+    host = manager.with_emulators(replace(host, resources=resources, hypervisor=hypervisor), [vm])
+    plan = planner.plan_apply(host, replace(spec, vms=(vm,)), explain=explain)
     previews = tuple(preview for preview in plan.previews if preview.name == vm.name)
     return replace(plan, previews=previews, warnings=(*notes, *plan.warnings))
 

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from vnpu.logs import writing
-from vnpu.manager import home
+from vnpu.manager import state_folder
 from vnpu.manager.core import Manager
 
 
@@ -13,5 +13,5 @@ def main(state: str) -> None:
         raise SystemExit(f"The state folder {state} is gone, so the card serves nothing.")
     logging.basicConfig(format="%(message)s")
     writing.keep_in(Path(state), "vnpu-revival")
-    manager = Manager(home.find(Path(state)))
-    manager.upkeep.revive()
+    manager = Manager(state_folder.find(Path(state)))
+    manager.recovery.revive()

@@ -1,4 +1,4 @@
-"""Servers: VMs made from a flavor and an image. The keys of these rows are public JSON fields."""
+"""Servers: VMs made from a flavor and an image."""
 
 import functools
 import logging
@@ -6,20 +6,18 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from vnpu import planner
-from vnpu.drivers import DRIVERS
-from vnpu.manager import catalog, lifecycle
+from vnpu.libvirt import domains
+from vnpu.manager import catalog, lifecycle, vm_reports
 from vnpu.manager.core import Manager
-from vnpu.manager.reports import Row
-from vnpu.model.belongings import STORAGE
-from vnpu.model.catalog import DiskImage, Flavor, Keypair
-from vnpu.model.errors import BadInput, NotFound
-from vnpu.model.host import Host
-from vnpu.model.plan import Plan, Resource, State
-from vnpu.model.records import Vm, key_of
-from vnpu.model.spec import CloudInit, Network, ServerOrigin, Spec, VmSpec
-from vnpu.model.units import format_size, parse_name
 from vnpu.planner.ownership import vm_of
-from vnpu.runtimes import domains
+from vnpu.types.catalog import DiskImage, Flavor, Keypair
+from vnpu.types.errors import BadInput
+from vnpu.types.host import Host
+from vnpu.types.plan import Plan, Resource, State
+from vnpu.types.records import Vm, key_of, missing
+from vnpu.types.spec import CloudInit, Network, ServerOrigin, Spec, VmSpec
+from vnpu.types.storage import STORAGE
+from vnpu.types.units import format_size, parse_name
 
 log = logging.getLogger(__name__)
 # OpenStack's words for the ledger's states, and for libvirt's.
@@ -28,7 +26,7 @@ _STATUSES = {"shut off": "SHUTOFF", "paused": "PAUSED", "pmsuspended": "SUSPENDE
 
 
 @dataclass(frozen=True)
-class Order:
+class ServerOrder:
     """It travels between hosts, so a field may be added only with a default."""
 
     names: tuple[str, ...]
@@ -40,11 +38,31 @@ class Order:
     wait: bool = False
 
 
+@dataclass(frozen=True)
+class ServerReport:
+    """Its fields are public."""
+
+    name: str
+    uuid: str
+    status: str
+    problem: str | None
+    flavor: str
+    image: str
+    key_name: str | None
+    vcpus: int | None
+    memory: int | None
+    disk: int | None
+    slices: tuple[str, ...]
+    networks: list[str]
+    addresses: list[str]
+    host: str | None = None
+
+
 def numbered(name: str, count: int) -> tuple[str, ...]:
     return (name,) if count == 1 else tuple(parse_name(f"{name}-{number}") for number in range(1, count + 1))
 
 
-def create(manager: Manager, order: Order) -> Plan:
+def create(manager: Manager, order: ServerOrder) -> Plan:
     image, keypair = manager.record(DiskImage, order.image), order.keypair
     _check_disk(order.flavor, image)
     like = VmSpec(
@@ -69,7 +87,8 @@ def resize(manager: Manager, name: str, flavor: Flavor, wait: bool) -> Plan:
     vm, _ = _find(manager, name)
     decide = functools.partial(_plan_resize, name=name, flavor=flavor)
     _check_disk(flavor, manager.record(DiskImage, _origin(vm).image))
-    host = manager.observe(ask_libvirt=True)
+    look = functools.partial(manager.with_emulators, vms=[vm.spec])
+    host = look(manager.observe(ask_libvirt=True))
     was_running = domains.named(manager.uri, vm.uuid).running
     plan = decide(_with_stopped(host, vm))
     if manager.dry_run or not plan.changes:
@@ -78,7 +97,7 @@ def resize(manager: Manager, name: str, flavor: Flavor, wait: bool) -> Plan:
         log.info("VM '%s': shutting down", name)
         lifecycle.stop_gracefully(manager, name)
     try:
-        return manager.change(decide, ask_libvirt=True, wait=False)
+        return manager.change(decide, ask_libvirt=True, wait=False, look=look)
     finally:
         if was_running:
             lifecycle.start_vm(manager, name, wait)
@@ -98,39 +117,27 @@ def _servers(manager: Manager) -> dict[str, tuple[Vm, Resource]]:
 
 def _find(manager: Manager, name: str) -> tuple[Vm, Resource]:
     if name not in (servers := _servers(manager)):
-        raise missing(name)
+        raise missing(key_of("server", name))
     return servers[name]
 
 
-def missing(name: str) -> NotFound:
-    return NotFound(f"There is no server '{name}'. See `vnpu server-list`.")
-
-
-def rows(manager: Manager) -> list[Row]:
+def reports(manager: Manager) -> list[ServerReport]:
     servers = _servers(manager).values()
-    states = {one.uuid: one.state for uri in {vm.uri for vm, _ in servers} for one in domains.list_all(uri)}
-    return [_row(vm, resource, states.get(vm.uuid)) for vm, resource in servers]
+    states = {domain.uuid: domain.state for uri in {vm.uri for vm, _ in servers} for domain in domains.list_all(uri)}
+    return [_report(vm, resource, states.get(vm.uuid)) for vm, resource in servers]
 
 
-def _row(vm: Vm, resource: Resource, state: str | None) -> Row:
+def _report(vm: Vm, resource: Resource, state: str | None) -> ServerReport:
     origin = _origin(vm)
     status = _UNSETTLED.get(resource.state) or (_STATUSES.get(state, "ACTIVE") if state else "ERROR")
     lost = "Its domain was removed. Only its disk is left." if status == "ERROR" and state is None else None
-    return {
-        "name": vm.name,
-        "uuid": vm.uuid,
-        "status": status,
-        "problem": resource.problem or lost,
-        "flavor": origin.flavor,
-        "image": origin.image,
-        "key_name": origin.keypair,
-        "vcpus": vm.spec.vcpus,
-        "memory": vm.spec.memory,
-        "disk": vm.spec.disk,
-        "slices": [key.partition("/")[2] for key in resource.needs if key.startswith("slice/")],
-        "networks": [network.name for network in vm.spec.networks],
-        "addresses": domains.addresses(vm.uri, vm.uuid) if status == "ACTIVE" and vm.spec.networks else [],
-    }
+    spec, problem = vm.spec, resource.problem or lost
+    addresses = domains.addresses(vm.uri, vm.uuid) if status == "ACTIVE" and spec.networks else []
+    made_of = origin.flavor, origin.image, origin.keypair, spec.vcpus, spec.memory, spec.disk
+    networks = [network.name for network in spec.networks]
+    return ServerReport(
+        vm.name, vm.uuid, status, problem, *made_of, vm_reports.slices_of(resource), networks, addresses
+    )
 
 
 def _origin(vm: Vm) -> ServerOrigin:
@@ -149,15 +156,15 @@ def _check_disk(flavor: Flavor, image: DiskImage) -> None:
 def _plan_resize(host: Host, name: str, flavor: Flavor) -> Plan:
     resource = host.resources.get(key_of("vm", name))
     if resource is None or not isinstance(resource.record, Vm):
-        raise missing(name)
+        raise missing(key_of("server", name))
     old, origin = resource.record.spec, replace(_origin(resource.record), flavor=flavor.name)
     spec = replace(old, max_vcpus=None, current_memory=None, iommu=True, disk=flavor.disk or old.disk, server=origin)
-    return planner.plan_remake(host, DRIVERS, replace(spec, **catalog.vm_fields(flavor)))
+    return planner.plan_remake(host, replace(spec, **catalog.vm_fields(flavor)))
 
 
 def _with_stopped(host: Host, vm: Vm) -> Host:
     found = [
-        replace(one, state="shut off", live_xml=None, facts=one.facts[:1]) if one.uuid == vm.uuid else one
-        for one in host.hypervisor.domains
+        replace(domain, state="shut off", live_xml=None, facts=domain.facts[:1]) if domain.uuid == vm.uuid else domain
+        for domain in host.hypervisor.domains
     ]
     return replace(host, hypervisor=replace(host.hypervisor, domains=tuple(found)))

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from vnpu.host import text_file
-from vnpu.manager import belongings
-from vnpu.model import user_code, vm_files
-from vnpu.model.errors import BadInput, VnpuError
-from vnpu.model.plan import Resource
-from vnpu.model.records import key_of
-from vnpu.model.spec import Spec, VmSpec
+from vnpu.config import user_code
+from vnpu.libvirt import base_images
+from vnpu.manager import vm_storage
 from vnpu.planner import ownership
-from vnpu.runtimes import base_images
+from vnpu.types import vm_files
+from vnpu.types.errors import BadInput, VnpuError
+from vnpu.types.plan import Resource
+from vnpu.types.records import key_of
+from vnpu.types.spec import Spec, VmSpec
 
 _BOOT_FILES = ("image", vm_files.KERNEL, vm_files.INITRD)
 
@@ -22,10 +22,13 @@ _BOOT_FILES = ("image", vm_files.KERNEL, vm_files.INITRD)
 def with_former_origins(spec: Spec, resources: Mapping[str, Resource]) -> Spec:
     """A spec without a name is known by its path. One of the same file name that is no longer there was moved."""
     paths = [Path(origin) for origin in spec.origins if origin and os.path.isabs(origin)]
-    names = {path.name for path in paths if path not in text_file.carried}  # Another host's files cannot be seen.
+    names = {
+        path.name for path in paths if path.exists()
+    }  # Else it came from another host, whose files cannot be seen.
     keys = [key for named in ownership.keys_named(spec) for key in (named, key_of("storage", named))]
     origins = {resources[key].origin or "" for key in keys if key in resources}
-    moved = (one for one in origins if os.path.isabs(one) and Path(one).name in names and not os.path.lexists(one))
+    absolute = [origin for origin in origins if os.path.isabs(origin)]
+    moved = (path for path in absolute if Path(path).name in names and not os.path.lexists(path))
     return replace(spec, former_origins=(*spec.former_origins, *moved))
 
 
@@ -37,7 +40,7 @@ def check(spec: Spec, earlier: Mapping[str, Resource]) -> None:
     paths += [vm.emulator for vm in spec.vms if vm.emulator]
     paths += [container.image.source for container in containers if container.image.kind != "name"]
     paths += [card.engine.path for card in spec.cards if card.engine.path]
-    policies = [*(card.policy for card in spec.cards), *(one.policy or "" for one, _ in ownership.slices_named(spec))]
+    policies = [card.policy for card in spec.cards] + [own.policy or "" for own, _ in ownership.slices_named(spec)]
     for policy in filter(user_code.is_reference, policies):
         user_code.load(policy)
     for path in (*paths, *(volume.source for volume in volumes if volume.is_path)):
@@ -49,12 +52,12 @@ def follow_moved(spec: Spec, earlier: Mapping[str, Resource], dry_run: bool) -> 
     """A boot file may move, and may not become another. A disk that has lost its image takes the one now named."""
     for wanted in spec.vms:
         old = earlier.get(wanted.name)
-        vm, folder = (ownership.vm_of(old), belongings.folder_of(old)) if old else (None, None)
+        vm, folder = (ownership.vm_of(old), vm_storage.folder_of(old)) if old else (None, None)
         if old is None or vm is None or folder is None:
             continue
         for role, path in _new_boot_files(wanted, old).items():
             if role == "image" and base_images.trouble(folder):
-                from vnpu.runtimes import storage
+                from vnpu.libvirt import storage
 
                 base_images.check_could_be(Path(path), folder, has_grown=bool(vm.spec.disk))
                 if not dry_run:

@@ -1,14 +1,17 @@
 """Which host a front end speaks to, and how it gets a manager for it."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from vnpu.host import machine, sysfs
-from vnpu.manager import home
+from vnpu.libvirt import domains
+from vnpu.linux import machine, sysfs
+from vnpu.manager import state_folder
 from vnpu.manager.core import Manager
-from vnpu.model.layout import Layout
-from vnpu.model.settings import Settings
+from vnpu.types.layout import Layout
+from vnpu.types.settings import Settings
 
 
 class Target(NamedTuple):
@@ -19,7 +22,7 @@ class Target(NamedTuple):
     @classmethod
     def of(cls, uri: str | None, state_dir: Path | None, sysfs_root: Path | None, settings: Path | None) -> "Target":
         named = uri or os.environ.get("LIBVIRT_DEFAULT_URI") or None
-        return cls(home.find(state_dir, sysfs_root), named, settings or machine.default_settings_file())
+        return cls(state_folder.find(state_dir, sysfs_root), named, settings or machine.default_settings_file())
 
     @property
     def uri(self) -> str:
@@ -39,9 +42,21 @@ class Target(NamedTuple):
             manager.recover()
         return manager
 
+    @contextlib.contextmanager
+    def session(self, dry_run: bool = False, recover: bool = True) -> Iterator[Manager]:
+        """For a program that lives on. A manager reads the machine and the settings once, so each round has its own."""
+        manager = self.manager(dry_run, recover=False)
+        try:
+            if recover:
+                manager.recover()
+            yield manager
+        finally:
+            manager.ledger.close()
+            domains.connection.cache_clear()  # libvirt may be restarted before the next.
+
     def settings(self) -> Settings:
         if not self.settings_file.exists():
             return Settings()
-        from vnpu.host.settings_file import load_settings
+        from vnpu.config.settings_file import load_settings
 
         return load_settings(self.settings_file)

@@ -4,16 +4,16 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 from xml.sax.saxutils import quoteattr
 
+from vnpu.libvirt import domains
+from vnpu.libvirt.guest_agent import Guest
+from vnpu.logs.events import announce
 from vnpu.manager import reports
 from vnpu.manager.core import Manager
-from vnpu.model.errors import VnpuError
-from vnpu.model.events import announce
-from vnpu.model.plan import State
-from vnpu.model.records import Slice, Vm, is_vm
-from vnpu.runtimes import domains
-from vnpu.runtimes.guest import Guest
+from vnpu.types.errors import VnpuError
+from vnpu.types.records import Slice, Vm, is_vm
 from vnpu.wire.sockets import DEVICES_FOLDER, STATE_FILE
 
 log = logging.getLogger(__name__)
@@ -50,26 +50,29 @@ def events(interval: float) -> Iterator[bool]:
         yield "add" in actions
 
 
+class SliceEvent(NamedTuple):
+    slice: str
+    owner: str | None
+    state: str
+    problem: str | None
+
+
 class Watcher:
-    def __init__(self, tell: Callable[[dict[str, object]], None]) -> None:
+    def __init__(self, tell: Callable[[SliceEvent], None]) -> None:
         self._tell = tell
         self._known: dict[tuple[str, str | None], str | None] = {}
 
     def look(self, manager: Manager, appeared: bool) -> None:
         if appeared:
             # Only what has lapsed for lack of its card: whatever else has changed was somebody's decision.
-            manager.upkeep.restore([f"slice/{name}" for (name, _), problem in self._known.items() if problem])
-        resources = manager.ledger.resources()
-        rows = [
-            row
-            for row in reports.slices(manager)
-            if getattr(resources.get(f"slice/{row['name']}"), "state", None) == State.READY
-        ]
-        now = {(row["name"], row["owner"]): row["problem"] for row in rows}
+            manager.recovery.restore([f"slice/{name}" for (name, _), problem in self._known.items() if problem])
+        now = {
+            (report.name, report.owner): report.problem for report in reports.slices(manager) if not report.is_changing
+        }
         for (name, owner), problem in now.items():
             if problem != self._known.get((name, owner)):
                 state = "unavailable" if problem else "available"
-                self._tell({"slice": name, "owner": owner, "state": state, "problem": problem})
+                self._tell(SliceEvent(name, owner, state, problem))
                 message = f"The slice '{name}' is {state}. {problem or ''}".strip()
                 announce(log, f"slice-{state}", message, slice=name, owner=owner)
                 try:

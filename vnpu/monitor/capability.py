@@ -2,19 +2,20 @@
 
 import contextlib
 import json
-import os
 import site
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypedDict
 
+from vnpu.linux import files
 from vnpu.manager.core import Manager
-from vnpu.manager.reports import Row
-from vnpu.model.errors import BadInput, NotReady
-from vnpu.model.records import Card
-from vnpu.model.transports import TRANSPORTS
-from vnpu.model.units import MIB
+from vnpu.types.errors import BadInput, NotReady
+from vnpu.types.records import Card
+from vnpu.types.reports import SliceReport
+from vnpu.types.transports import TRANSPORTS
+from vnpu.types.units import MIB
 from vnpu.wire.sockets import SLICE_SOCKET
 
 _OPERATORS = {"float32": "MatMul", "float16": "MatMul", "float64": "MatMul", "int8": "MatMulInteger"}
@@ -22,29 +23,39 @@ _SECONDS = 1.0
 _MOST_KEPT = 256
 
 
-def remembered(manager: Manager, row: Row) -> Row | None:
+class Capability(TypedDict):
+    """Its keys are public."""
+
+    flops: int | None
+    precisions: list[str]
+    operations_per_second: dict[str, int]
+    upload_bytes_per_second: int
+    download_bytes_per_second: int
+
+
+def remembered(manager: Manager, granted: SliceReport) -> Capability | None:
     """The last measurement of a slice of this size, on the card as it is now."""
-    return _kept(_file(manager, row)).get(_key(manager, row))
+    return _kept(_file(manager, granted)).get(_key(manager, granted))
 
 
-def measure(manager: Manager, row: Row) -> Row:
-    """`row` is the slice's, from `reports`. The result's keys are public JSON fields."""
+def measure(manager: Manager, granted: SliceReport) -> Capability:
     if sys.flags.no_site:  # A guest's command starts without the system's packages, and numpy is one of those.
         site.main()
     import numpy as np
 
-    from vnpu.device import small_models
+    from vnpu.card import small_models
     from vnpu.runtime import InferenceSession
 
-    if row["topology"]["attachment"] not in ("socket", *TRANSPORTS):
-        raise BadInput(f"'{row['name']}' is a slice of a real card, which only its vendor's tools can measure.")
-    if row["problem"]:
-        raise NotReady(f"The slice '{row['name']}' is unavailable. {row['problem']}")
-    socket = str(manager.layout.slices / row["name"] / SLICE_SOCKET)
-    on_device = any(card.engine.device for card in manager.records(Card) if card.name == row["card"])
-    side, rates = min(4096 if on_device else 512, int((row["memory"] / 64) ** 0.5)), {}
+    if granted.topology.attachment not in ("socket", *TRANSPORTS):
+        raise BadInput(f"'{granted.name}' is a slice of a real card, which only its vendor's tools can measure.")
+    if granted.problem:
+        raise NotReady(f"The slice '{granted.name}' is unavailable. {granted.problem}")
+    memory = granted.memory or 0
+    socket = str(manager.layout.slices / granted.name / SLICE_SOCKET)
+    on_device = any(card.engine.device for card in manager.records(Card) if card.name == granted.card)
+    side, rates = min(4096 if on_device else 512, int((memory / 64) ** 0.5)), {}
     with contextlib.closing(InferenceSession(small_models.unary("Relu", "float32"), slice=socket)) as session:
-        data = np.ones(min(16 * MIB, row["memory"] // 8), np.uint8)
+        data = np.ones(min(16 * MIB, memory // 8), np.uint8)
         upload, kept = _rate(lambda: session.upload(data)) * data.size, session.upload(data)
         download = _rate(kept.numpy) * data.size
         for dtype, operator in _OPERATORS.items():
@@ -52,9 +63,15 @@ def measure(manager: Manager, row: Row) -> Row:
                 session.swap(small_models.square(operator, dtype))
                 feed = {"x": session.upload(np.ones((side, side), dtype))}
                 rates[dtype] = round(_rate(lambda: session.run(None, feed, keep=["y"])) * 2 * side**3)  # noqa: B023
-    found = {"flops": rates.get("float32"), "precisions": list(rates), "operations_per_second": rates}
-    found |= {"upload_bytes_per_second": round(upload), "download_bytes_per_second": round(download)}
-    _remember(_file(manager, row), _key(manager, row), found)
+    found = Capability(
+        flops=rates.get("float32"),
+        precisions=list(rates),
+        operations_per_second=rates,
+        upload_bytes_per_second=round(upload),
+        download_bytes_per_second=round(download),
+    )
+    file = _file(manager, granted)
+    files.replace(file, json.dumps(dict([*_kept(file).items(), (_key(manager, granted), found)][-_MOST_KEPT:])))
     return found
 
 
@@ -67,23 +84,17 @@ def _rate(call: Callable[[], object]) -> float:
     return count / (time.monotonic() - started)
 
 
-def _file(manager: Manager, row: Row) -> Path:
-    return manager.layout.card_folder(row["card"]) / "measured.json"
+def _file(manager: Manager, granted: SliceReport) -> Path:
+    return manager.layout.card_folder(granted.card) / "measured.json"
 
 
-def _key(manager: Manager, row: Row) -> str:
-    cards = [(one.cpus, one.engine, one.policy) for one in manager.records(Card) if one.name == row["card"]]
-    return repr((row["specification"]["share_of_card"], row["ceiling"], row["parent"], cards))
+def _key(manager: Manager, granted: SliceReport) -> str:
+    cards = [(card.cpus, card.engine, card.policy) for card in manager.records(Card) if card.name == granted.card]
+    return repr((granted.specification.share_of_card, granted.ceiling, granted.parent, cards))
 
 
-def _kept(file: Path) -> dict[str, Row]:
+def _kept(file: Path) -> dict[str, Capability]:
     try:
         return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError):
         return {}
-
-
-def _remember(file: Path, key: str, found: Row) -> None:
-    new = file.with_suffix(f".{os.getpid()}")
-    new.write_text(json.dumps(dict([*_kept(file).items(), (key, found)][-_MOST_KEPT:])))
-    new.replace(file)

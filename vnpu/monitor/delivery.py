@@ -5,26 +5,28 @@ import functools
 import json
 import logging
 import subprocess
+import time
 import urllib.parse
 import urllib.request
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from http.client import HTTPException
 
 import tenacity
 
-from vnpu.host import tools
+from vnpu.linux import tools
+from vnpu.linux.threads import as_they_end
+from vnpu.logs.events import announce
 from vnpu.manager.core import Manager
-from vnpu.manager.reports import Row
-from vnpu.model.alerts import Receiver, matches
-from vnpu.model.errors import VnpuError
-from vnpu.model.events import announce
-from vnpu.model.side_by_side import as_they_end
 from vnpu.monitor import alerts, figures, sampler
+from vnpu.monitor.alerts import Alert
+from vnpu.types.alerts import Receiver, matches
+from vnpu.types.errors import VnpuError
 from vnpu.wire import control
 
 log = logging.getLogger(__name__)
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 
 
 class Alerter:
@@ -37,9 +39,9 @@ class Alerter:
         settings, now = manager.settings(), sampler.take(manager)
         report, self._before = figures.between(self._before or now, now), now
         news = self._alerts.judge(alerts.in_force(settings.alerts), report, now.monotonic)
-        for one in news:
-            subject = {key: one[key] for key in ("alert", "card", "slice", "owner") if one[key]}
-            announce(log, f"alert-{one['state']}", f"{one['alert']} is {one['state']}. {one['message']}", **subject)
+        for alert in news:
+            subject = {key: getattr(alert, key) for key in ("alert", "card", "slice", "owner") if getattr(alert, key)}
+            announce(log, f"alert-{alert.state}", f"{alert.alert} is {alert.state}. {alert.message}", **subject)
         self._tell_tenants(manager, now.totals)
         for problem in deliver(settings.receivers, news):
             log.warning("%s", problem)
@@ -48,23 +50,30 @@ class Alerter:
         """Only the names of their own slice's alerts: a value or a message may say something of a neighbour."""
         for card in cards:
             names = defaultdict(list)
-            for one in self._alerts.firing.values():
-                if one["card"] == card and one["slice"]:
-                    names[one["slice"]].append(one["alert"])
+            for alert in self._alerts.firing.values():
+                if alert.card == card and alert.slice:
+                    names[alert.slice].append(alert.alert)
             with contextlib.suppress(VnpuError):
                 control.call(manager.layout.card_folder(card), "set_alerts", alerts=names, seconds=self._lasts)
 
 
-def deliver(receivers: Sequence[Receiver], news: list[Row]) -> list[str]:
+def deliver(receivers: Sequence[Receiver], news: list[Alert]) -> list[str]:
     """Receivers are served side by side, and one that fails costs one wait. Returns a sentence for each failure."""
-    jobs = {number: functools.partial(_serve, one, news) for number, one in enumerate(receivers) if news}
-    return [problem for _, outcome in as_they_end(jobs) if (problem := outcome.result())]
+    jobs = {number: functools.partial(_serve, receiver, news) for number, receiver in enumerate(receivers) if news}
+    return [problem for _, outcome in as_they_end(jobs) if (problem := outcome())]
 
 
-def _serve(receiver: Receiver, news: list[Row]) -> str | None:
-    own = [one for one in news if matches(receiver.match, one)]
+def send_test(receivers: Sequence[Receiver]) -> None:
+    """To each, whatever it matches."""
+    alert = Alert.firing("test", time.time(), None, None, "This is only a test.")
+    if problems := deliver([replace(receiver, match={}) for receiver in receivers], [alert]):
+        raise VnpuError("\n".join(problems))
+
+
+def _serve(receiver: Receiver, news: list[Alert]) -> str | None:
+    own = [alert for alert in news if matches(receiver.match, vars(alert))]
     for done, alert in enumerate(own):
-        body = json.dumps(alert).encode() + b"\n"
+        body = json.dumps(vars(alert)).encode() + b"\n"
         try:
             _post(receiver.webhook, body) if receiver.webhook else _run(receiver.command, body)
         except (OSError, ValueError, HTTPException, VnpuError) as error:
@@ -82,19 +91,19 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 @tenacity.retry(
-    stop=tenacity.stop_after_attempt(3) | tenacity.stop_after_delay(_PATIENCE),
+    stop=tenacity.stop_after_attempt(3) | tenacity.stop_after_delay(_TIMEOUT),
     wait=tenacity.wait_fixed(0.5),
     reraise=True,
 )
 def _post(url: str, body: bytes) -> None:
     request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
-    urllib.request.build_opener(_NoRedirects).open(request, timeout=_PATIENCE).close()
+    urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT).close()
 
 
 def _run(command: Sequence[str], body: bytes) -> None:
     try:
-        done = subprocess.run(command, input=body, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, timeout=_PATIENCE)
+        done = subprocess.run(command, input=body, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, timeout=_TIMEOUT)
     except subprocess.TimeoutExpired:
-        raise VnpuError(f"it did not end within {_PATIENCE:g} s.") from None
+        raise VnpuError(f"it did not end within {_TIMEOUT:g} s.") from None
     if done.returncode:
         raise VnpuError(f"it exited with {done.returncode}: {tools.last_lines(done.stderr.decode(errors='replace'))}")

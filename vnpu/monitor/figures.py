@@ -1,34 +1,203 @@
-"""From two samples to what each card and slice did in between. Pure. The keys are public JSON fields.
+"""From two samples to what each card and slice did in between. Pure. The fields are public.
 
 A figure that is not known is left out. Shares are percentages of the card; in a guest, of its own vNPU.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
-from vnpu.manager.reports import Row
-from vnpu.model import measures
-from vnpu.monitor.sampler import Sample
+from vnpu.monitor import measures
+from vnpu.monitor.sampler import Sample, Totals
+from vnpu.types.codec import Sparse
+from vnpu.types.records import LEASE_SEPARATOR
+from vnpu.types.reports import CardReport
 
 _ALWAYS_WORKING = 90  # A demand from which a slice would have used more, had it been given more.
-_RATES = {"bytes_in": "bytes_in_per_second", "bytes_out": "bytes_out_per_second"}
-_INCIDENTS = ("failed_calls", "memory_refusals", "worker_failures")
 
 
-def between(before: Sample, after: Sample) -> Row:
-    seconds, cards, slices = after.monotonic - before.monotonic, [], []
-    for card in after.cards:
-        own = list(_slices_of(card["name"], before, after))
-        cards.append(_card(card, own, before, after))
-        slices += own
-    named = {card["name"] for card in after.cards}
-    slices += [_facts(row) for row in after.slices if row["card"] not in named]
-    ticks, idle = (after.host[key] - before.host[key] for key in ("ticks", "idle_ticks"))
-    host = {"cpu_utilization": _percent(ticks - idle, ticks)} | {
-        key: after.host[key] for key in ("memory", "memory_used")
+@dataclass(kw_only=True)
+class Figures(Sparse):
+    kind: str
+    name: str
+    card: str
+    state: str
+    problem: str | None
+    promised_share: float
+    measured_share: float | None = None
+    utilization: float | None = None
+    demand: float | None = None
+    offset: float | None = None
+    shortfall: float | None = None
+    fluctuation: float | None = None
+    memory: int | None = None
+    memory_used: int | None = None
+    memory_utilization: float | None = None
+    calls_per_second: float | None = None
+    bytes_in_per_second: float | None = None
+    bytes_out_per_second: float | None = None
+    latency_mean_seconds: float | None = None
+    latency_p50_seconds: float | None = None
+    latency_p95_seconds: float | None = None
+    latency_p99_seconds: float | None = None
+    new_failed_calls: int | None = None
+    new_memory_refusals: int | None = None
+    new_worker_failures: int | None = None
+    # These are totals.
+    busy_seconds: float | None = None
+    run_seconds: float | None = None
+    calls: int | None = None
+    bytes_in: int | None = None
+    bytes_out: int | None = None
+    failed_calls: int | None = None
+    memory_refusals: int | None = None
+    worker_failures: int | None = None
+
+
+@dataclass(kw_only=True)
+class SliceFigures(Figures):
+    parent: str | None
+    owner: str | None
+    sessions: int | None = None
+    last_failure: str | None = None
+
+
+@dataclass(kw_only=True)
+class CardFigures(Figures):
+    driver: str
+    free_share: float
+    slices: dict[str, int]  # How many are in each state.
+    temperature_celsius: float | None = None
+    power_watts: float | None = None
+
+
+@dataclass(frozen=True)
+class HostFigures(Sparse):
+    memory: int
+    memory_used: int
+    cpu_utilization: float | None = None
+
+
+@dataclass(frozen=True)
+class Period:
+    time: float
+    seconds: float
+    host: HostFigures
+    cards: list[CardFigures]
+    slices: list[SliceFigures]
+
+
+def between(before: Sample, after: Sample) -> Period:
+    by_card = {name: _slices_of(name, before, after) for name in dict.fromkeys(report.card for report in after.slices)}
+    cards = [_card(card, by_card.get(card.name, []), before, after) for card in after.cards]
+    ticks, idle = after.host.ticks - before.host.ticks, after.host.idle_ticks - before.host.idle_ticks
+    host = HostFigures(after.host.memory, after.host.memory_used, _percent(ticks - idle, ticks))
+    return Period(after.time, after.monotonic - before.monotonic, host, cards, [*itertools.chain(*by_card.values())])
+
+
+def _slices_of(card: str, before: Sample, after: Sample) -> list[SliceFigures]:
+    granted = [report for report in after.slices if report.card == card]
+    new, old = after.totals.get(card), before.totals.get(card)
+    facts = {
+        report.name: SliceFigures(
+            kind="slice",
+            card=card,
+            promised_share=report.specification.share_of_card,
+            **{key: getattr(report, key) for key in ("name", "state", "problem", "memory", "parent", "owner")},
+        )
+        for report in granted
     }
-    return {"time": after.time, "seconds": seconds, "host": _known(host), "cards": cards, "slices": slices}
+    rows = dict(facts)
+    for name, totals in new.slices.items() if new else ():
+        # Only the card knows the slices that a guest has cut. One that only it knows at all is coming or going.
+        if new and (holder := facts.get(name.partition(LEASE_SEPARATOR)[0])):
+            row = rows[name] = replace(holder, name=name, parent=totals.parent, memory=totals.memory)
+            row.promised_share = _percent(totals.part, new.card.part) or 0.0
+            row.sessions, row.memory_used, row.last_failure = totals.sessions, totals.memory_used, totals.last_failure
+            _add_work(
+                row, old.slices.get(name) if old else None, totals, after.monotonic - before.monotonic, new.card.part
+            )
+    for row in reversed(rows.values()):  # Children first.
+        if parent := rows.get(row.parent or ""):
+            parent.sessions = _sum(parent.sessions, row.sessions)
+            parent.memory_used = _sum(parent.memory_used, row.memory_used)
+        if row.sessions is not None and not row.problem:
+            row.state = "in-use" if row.sessions else "available"
+        row.memory_utilization = _percent(row.memory_used, row.memory)
+        row.utilization = _percent(row.measured_share, row.promised_share)
+        if row.measured_share is not None and row.promised_share and (row.demand or 0) >= _ALWAYS_WORKING:
+            row.offset = round(measures.deviations(100, [(row.promised_share / 100, row.measured_share)])[0], 3)
+            row.shortfall = _percent(max(row.promised_share - row.measured_share, 0), row.promised_share)
+    return list(rows.values())
+
+
+def _add_work(row: Figures, old: Totals | None, new: Totals, between_samples: float, whole: float) -> None:
+    """Totals, and if the earlier ones are known, rates."""
+    row.bytes_in, row.bytes_out, row.calls = new.bytes_in, new.bytes_out, sum(count for _, count in new.latencies)
+    row.failed_calls, row.memory_refusals = new.failed_calls, new.memory_refusals
+    row.worker_failures = new.worker_failures
+    row.busy_seconds, row.run_seconds = new.busy_microseconds / 1e6, new.active_seconds
+    if old is None or old.id != new.id:
+        if new.age > between_samples + 1:
+            return
+        old = Totals(new.id, active_seconds=0)
+    if (seconds := new.age - old.age) <= 0:
+        return
+
+    def grown(key: str) -> Any:
+        return None if getattr(new, key) is None else max(getattr(new, key) - (getattr(old, key) or 0), 0)
+
+    earlier = dict(old.latencies)
+    latencies = [(end, count - earlier.get(end, 0)) for end, count in new.latencies if count > earlier.get(end, 0)]
+    calls = sum(count for _, count in latencies)
+    row.bytes_in_per_second, row.bytes_out_per_second = grown("bytes_in") / seconds, grown("bytes_out") / seconds
+    row.new_failed_calls, row.new_memory_refusals = grown("failed_calls"), grown("memory_refusals")
+    row.new_worker_failures, row.calls_per_second = grown("worker_failures"), calls / seconds
+    ranks = (percentile(latencies, part) for part in (0.5, 0.95, 0.99))
+    row.latency_p50_seconds, row.latency_p95_seconds, row.latency_p99_seconds = ranks
+    row.latency_mean_seconds = grown("call_microseconds") / 1e6 / calls if calls else None
+    row.measured_share = _percent(grown("busy_microseconds") / 1e6, seconds * whole)
+    if new.active_seconds is not None and old.active_seconds is not None:
+        row.demand = _percent(min(grown("active_seconds"), seconds), seconds)
+
+
+def _card(card: CardReport, slices: list[SliceFigures], before: Sample, after: Sample) -> CardFigures:
+    own, states = [row for row in slices if row.parent is None], [row.state for row in slices]
+    row = CardFigures(
+        kind="card",
+        card=card.name,
+        promised_share=round(sum(row.promised_share for row in own), 3),
+        slices={state: states.count(state) for state in ("available", "in-use", "unavailable")},
+        **{key: getattr(card, key) for key in ("name", "driver", "state", "problem", "memory", "free_share")},
+    )
+    if new := after.totals.get(card.name):
+        old = before.totals.get(card.name)
+        _add_work(row, old.card if old else None, new.card, after.monotonic - before.monotonic, new.card.part)
+        used = [*(row.memory_used for row in own), new.card.memory_used]
+        row.utilization, row.memory_used = row.measured_share, None if None in used else sum(filter(None, used))
+    if gauges := after.gauges.get(card.address or ""):
+        row = replace(row, **{key: value for key, value in gauges._asdict().items() if value is not None})
+    row.memory_utilization = _percent(row.memory_used, row.memory)
+    _add_fluctuation(slices)
+    row.offset = max((row.offset for row in slices if row.offset is not None), default=None)
+    row.fluctuation = max(filter(None, (row.fluctuation for row in slices)), default=None)
+    return row
+
+
+def _add_fluctuation(slices: list[SliceFigures]) -> None:
+    """Among equal slices that had work throughout."""
+    equals = defaultdict(list)
+    for row in slices:
+        if row.offset is not None and row.latency_mean_seconds is not None:
+            equals[row.parent, row.promised_share].append(row)
+    for group in (group for group in equals.values() if len(group) > 1):
+        for row in group:
+            row.fluctuation = measures.fluctuation([equal.latency_mean_seconds or 0 for equal in group])
+
+
+def _sum(own: int | None, more: int | None) -> int | None:
+    return None if own is None else own + (more or 0)
 
 
 def percentile(latencies: list[tuple[int, int]], part: float) -> float | None:
@@ -38,105 +207,5 @@ def percentile(latencies: list[tuple[int, int]], part: float) -> float | None:
     return next((end / 1e6 for (end, _), seen in zip(latencies, so_far, strict=True) if seen >= part * total), None)
 
 
-def _facts(row: Row) -> Row:
-    return (
-        {"kind": "slice"}
-        | {key: row[key] for key in ("name", "card", "parent", "owner", "state", "problem")}
-        | _known({"promised_share": row["specification"]["share_of_card"], "memory": row["memory"]})
-    )
-
-
-def _slices_of(card: str, before: Sample, after: Sample) -> Iterator[Row]:
-    rows = {row["name"]: _facts(row) for row in after.slices if row["card"] == card}
-    new, old = after.totals.get(card, {"slices": {}}), before.totals.get(card, {"slices": {}})
-    for name, totals in new["slices"].items():
-        whole, holder = new["card"]["part"], rows.get(name.partition("@")[0])
-        if holder is None:  # It is being made or deleted.
-            continue
-        # Only the card knows the slices that a guest has cut.
-        row = rows.setdefault(name, holder | {"name": name, "parent": totals["parent"], "memory": totals["memory"]})
-        row |= _known({"promised_share": _percent(totals["part"], whole), "last_failure": totals["last_failure"]})
-        row |= _work(old["slices"].get(name), totals, after.monotonic - before.monotonic, whole)
-        row |= _known({"sessions": totals["sessions"], "memory_used": totals["memory_used"]})
-    for row in reversed(rows.values()):  # Children first.
-        if parent := rows.get(row["parent"]):
-            parent |= {
-                key: parent[key] + row[key] for key in ("sessions", "memory_used") if key in row and key in parent
-            }
-        if "sessions" in row and not row["problem"]:
-            row["state"] = "in-use" if row["sessions"] else "available"
-    for row in rows.values():
-        yield row | _against_promise(row)
-
-
-def _work(old: Row | None, new: Row, between_samples: float, whole: float) -> Row:
-    """Totals, and if the earlier ones are known, rates."""
-    row = {key: new[key] for key in (*_RATES, *_INCIDENTS) if key in new}
-    row |= {"busy_seconds": new["busy_microseconds"] / 1e6, "calls": sum(count for _, count in new["latencies"])}
-    row |= {"run_seconds": new.get("active_seconds")}
-    if old is None or old["id"] != new["id"]:
-        if new["age"] > between_samples + 1:
-            return _known(row)
-        old = defaultdict(int, latencies=[])  # It is new.
-    seconds, earlier = new["age"] - old["age"], dict(old["latencies"])
-    if seconds <= 0:
-        return _known(row)
-    grown = {key: max(new[key] - (old[key] or 0), 0) for key in new if isinstance(new[key], int | float)}
-    latencies = [(end, count - earlier.get(end, 0)) for end, count in new["latencies"] if count > earlier.get(end, 0)]
-    calls = sum(count for _, count in latencies)
-    row |= {rate: grown[key] / seconds for key, rate in _RATES.items()} | {"calls_per_second": calls / seconds}
-    row |= {f"new_{key}": grown.get(key) for key in _INCIDENTS}
-    row |= {f"latency_p{rank}_seconds": percentile(latencies, rank / 100) for rank in (50, 95, 99)}
-    row |= {"latency_mean_seconds": grown["call_microseconds"] / 1e6 / calls if calls else None}
-    row |= {"measured_share": _percent(grown["busy_microseconds"] / 1e6, seconds * whole)}
-    if new.get("active_seconds") is not None and old["active_seconds"] is not None:
-        row["demand"] = _percent(min(grown["active_seconds"], seconds), seconds)
-    return _known(row)
-
-
-def _against_promise(row: Row) -> Row:
-    found = {"memory_utilization": _percent(row.get("memory_used"), row.get("memory"))}
-    measured, promised = row.get("measured_share"), row.get("promised_share")
-    if measured is not None and promised:
-        found["utilization"] = _percent(measured, promised)
-        if row.get("demand", 0) >= _ALWAYS_WORKING:
-            found["offset"] = round(measures.deviations(100, [(promised / 100, measured)])[0], 3)
-            found["shortfall"] = _percent(max(promised - measured, 0), promised)
-    return _known(found)
-
-
-def _card(card: Row, slices: list[Row], before: Sample, after: Sample) -> Row:
-    name, own = card["name"], [row for row in slices if row["parent"] is None]
-    row = {"kind": "card", "card": name} | {key: card[key] for key in ("name", "driver", "state", "problem")}
-    states = [one["state"] for one in slices]
-    row["slices"] = {state: states.count(state) for state in ("available", "in-use", "unavailable")}
-    row |= _known({key: card[key] for key in ("memory", "free_share")})
-    row["promised_share"] = round(sum(one["promised_share"] for one in own), 3)
-    if name in after.totals:
-        new, old = after.totals[name]["card"], before.totals.get(name, {}).get("card")
-        row |= _work(old, new, after.monotonic - before.monotonic, new["part"])
-        used = [one.get("memory_used") for one in own] + [new.get("memory_used", 0)]
-        row |= _known({"utilization": row.get("measured_share"), "memory_used": None if None in used else sum(used)})
-    if card["address"] in after.gauges:
-        row |= _known(after.gauges[card["address"]]._asdict())
-    return row | _known({"memory_utilization": _percent(row.get("memory_used"), row.get("memory"))} | _evenness(slices))
-
-
-def _evenness(slices: list[Row]) -> Row:
-    """The worst among slices that had work throughout. Each of those is given the fluctuation among its equals."""
-    equals = defaultdict(list)
-    for row in slices:
-        if "offset" in row and "latency_mean_seconds" in row:
-            equals[row["parent"], row["promised_share"]].append(row)
-    for group in (group for group in equals.values() if len(group) > 1):
-        for row in group:
-            row |= _known({"fluctuation": measures.fluctuation([one["latency_mean_seconds"] for one in group])})
-    return {key: max((row[key] for row in slices if key in row), default=None) for key in ("offset", "fluctuation")}
-
-
 def _percent(part: float | None, whole: float | None) -> float | None:
     return round(100 * part / whole, 3) if part is not None and whole else None
-
-
-def _known(row: Row) -> Row:
-    return {key: value for key, value in row.items() if value is not None}

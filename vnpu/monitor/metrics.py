@@ -3,15 +3,19 @@
 A slice's series have only its name, so that they go on when it changes hands. `vnpu_slice_info` has the rest.
 """
 
-from collections.abc import Iterator
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from vnpu.manager.reports import Row
 from vnpu.monitor import figures
-from vnpu.monitor.sampler import Sample
+from vnpu.monitor.figures import Figures, Period
+from vnpu.monitor.sampler import Sample, Sampler
+from vnpu.types.errors import NotReady, VnpuError
 
 
 class _Kind(NamedTuple):
@@ -56,57 +60,84 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         before, after = self.samples
         report = figures.between(before, after)
-        families = (*_of_host(report), *_of_rows("card", report["cards"]), *_of_rows("slice", report["slices"]))
-        yield from (one for one in (*families, *_relations(report), _latencies(report, after)) if one.samples)
+        families = (*_of_host(report), *_of_rows("card", report.cards), *_of_rows("slice", report.slices))
+        yield from (metric for metric in (*families, *_relations(report), _latencies(report, after)) if metric.samples)
 
 
-def _of_host(report: Row) -> Iterator[Metric]:
-    host = report["host"]
-    yield GaugeMetricFamily("vnpu_sample_timestamp_seconds", "When these figures were read.", report["time"])
-    yield GaugeMetricFamily("vnpu_host_memory_bytes", "The machine's memory.", host["memory"])
-    yield GaugeMetricFamily("vnpu_host_memory_used_bytes", "What of it is not available.", host["memory_used"])
-    if "cpu_utilization" in host:
-        yield GaugeMetricFamily("vnpu_host_cpu_utilization_ratio", "Of all its CPUs.", host["cpu_utilization"] / 100)
+def _registry(collector: Metrics) -> CollectorRegistry:
+    (registry := CollectorRegistry()).register(collector)
+    return registry
 
 
-def _of_rows(kind: str, rows: list[Row]) -> Iterator[Metric]:
+def as_text(samples: tuple[Sample, Sample]) -> bytes:
+    return generate_latest(_registry(Metrics(samples)))
+
+
+def serve(sampler: Sampler, interval: float, address: str, port: int, on_ready: Callable[[int], None]) -> None:
+    """For ever. `on_ready` is given the port."""
+    collector = Metrics(sampler.take())
+    try:
+        server, _ = start_http_server(port, address, _registry(collector))
+    except OSError as error:
+        raise NotReady(
+            f"Cannot listen on {address}, port {port}: {error.strerror}. Choose another --listen."
+        ) from error
+    on_ready(server.server_port)
+    while True:
+        time.sleep(interval)
+        try:
+            collector.samples = sampler.take()
+        except VnpuError as error:  # vnpu_sample_timestamp_seconds shows that the figures are old.
+            logging.getLogger(__name__).warning("%s", error)
+
+
+def _of_host(report: Period) -> Iterator[Metric]:
+    host = report.host
+    yield GaugeMetricFamily("vnpu_sample_timestamp_seconds", "When these figures were read.", report.time)
+    yield GaugeMetricFamily("vnpu_host_memory_bytes", "The machine's memory.", host.memory)
+    yield GaugeMetricFamily("vnpu_host_memory_used_bytes", "What of it is not available.", host.memory_used)
+    if host.cpu_utilization is not None:
+        yield GaugeMetricFamily("vnpu_host_cpu_utilization_ratio", "Of all its CPUs.", host.cpu_utilization / 100)
+
+
+def _of_rows(kind: str, rows: Sequence[Figures]) -> Iterator[Metric]:
     states = GaugeMetricFamily(f"vnpu_{kind}_state", "1 for the state that it is in.", labels=[kind, "state"])
     recent = GaugeMetricFamily(f"vnpu_{kind}_recent_latency_seconds", "Of recent calls.", labels=[kind, "percentile"])
     for row in rows:
         for state in _STATES[kind]:
-            states.add_metric([row["name"], state], row["state"] == state)
-        for rank in (rank for rank in ("50", "95", "99") if f"latency_p{rank}_seconds" in row):
-            recent.add_metric([row["name"], rank], row[f"latency_p{rank}_seconds"])
+            states.add_metric([row.name, state], row.state == state)
+        for rank in ("50", "95", "99"):
+            if (seconds := getattr(row, f"latency_p{rank}_seconds")) is not None:
+                recent.add_metric([row.name, rank], seconds)
     yield from (states, recent)
     for key, (name, help_text, divisor) in _KINDS.items():
         make = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         family = make(f"vnpu_{kind}_{name}", help_text, labels=[kind])
-        for row in (row for row in rows if key in row):
-            family.add_metric([row["name"]], row[key] / divisor)
+        for row in (row for row in rows if getattr(row, key, None) is not None):
+            family.add_metric([row.name], getattr(row, key) / divisor)
         yield family
 
 
-def _relations(report: Row) -> Iterator[Metric]:
+def _relations(report: Period) -> Iterator[Metric]:
     labels = ["slice", "card", "parent", "owner"]
     info = GaugeMetricFamily("vnpu_slice_info", "Always 1.", labels=labels)
-    for row in report["slices"]:
-        info.add_metric([row[key] or "" for key in ("name", *labels[1:])], 1)
+    for row in report.slices:
+        info.add_metric([row.name, row.card, row.parent or "", row.owner or ""], 1)
     counts = GaugeMetricFamily("vnpu_card_slices", "How many are in each state.", labels=["card", "state"])
-    for card in report["cards"]:
-        for state, count in card["slices"].items():
-            counts.add_metric([card["name"], state], count)
+    for card in report.cards:
+        for state, count in card.slices.items():
+            counts.add_metric([card.name, state], count)
     yield from (info, counts)
 
 
-def _latencies(report: Row, sample: Sample) -> Metric:
+def _latencies(report: Period, sample: Sample) -> Metric:
     family = HistogramMetricFamily(
         "vnpu_slice_latency_seconds", "From a call's arrival to its reply.", labels=["slice"]
     )
-    for row in (row for row in report["slices"] if "calls" in row):
-        totals = sample.totals[row["card"]]["slices"][row["name"]]
+    for row in (row for row in report.slices if row.calls is not None):
+        totals = sample.totals[row.card].slices[row.name]
         buckets = [
-            (repr(end / 1e6), sum(count for upper, count in totals["latencies"] if upper <= end))
-            for end in _BUCKET_ENDS
+            (repr(end / 1e6), sum(count for upper, count in totals.latencies if upper <= end)) for end in _BUCKET_ENDS
         ]
-        family.add_metric([row["name"]], [*buckets, ("+Inf", row["calls"])], totals["call_microseconds"] / 1e6)
+        family.add_metric([row.name], [*buckets, ("+Inf", row.calls or 0)], totals.call_microseconds / 1e6)
     return family

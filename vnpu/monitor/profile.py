@@ -1,24 +1,38 @@
-"""A recording as a timeline in the Trace Event format, and as a summary whose keys are public JSON fields. Pure."""
+"""A recording as a timeline in the Trace Event format, and as a summary whose fields are public."""
 
 import bisect
 import itertools
+import json
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
 
-from vnpu.manager.reports import Row
-from vnpu.monitor.recording import Operator, Recording
+from vnpu.manager import reports
+from vnpu.manager.target import Target
+from vnpu.monitor.figures import between
+from vnpu.monitor.recording import Operator, Recording, record
+from vnpu.monitor.sampler import Sampler
+from vnpu.types.codec import Extensible, to_plain
+from vnpu.types.errors import BadInput
+from vnpu.types.records import LEASE_SEPARATOR, Card
+from vnpu.wire.documents import Document
 
 _PHASES = ("queueing", "input", "compute", "output")
 _TURNS_TRACK, _OPERATORS_TRACK, _FIRST_SESSION_TRACK = 1, 2, 2
 
 
-def timeline(recordings: Mapping[str, Recording], began: int) -> Row:
+def timeline(recordings: Mapping[str, Recording], began: int) -> Document:
     """Each slice is a process. Its threads are its turns on the card, its operators, and each session."""
     events = []
     for number, (name, recording) in enumerate(recordings.items(), 1):
         tracks = {_TURNS_TRACK: "scheduler", _OPERATORS_TRACK: "operators"}
-        tracks |= {_FIRST_SESSION_TRACK + one.session: f"session {one.session}" for one in recording.requests}
-        own: list[Row] = [{"ph": "M", "name": "process_name", "args": {"name": f"slice {name}"}}]
+        tracks |= {
+            _FIRST_SESSION_TRACK + request.session: f"session {request.session}" for request in recording.requests
+        }
+        own: list[Document] = [{"ph": "M", "name": "process_name", "args": {"name": f"slice {name}"}}]
         own += [{"ph": "M", "name": "thread_name", "tid": tid, "args": {"name": text}} for tid, text in tracks.items()]
         for track, category, label, start, end, facts in _spans(recording):
             times = {"ts": (max(start, began) - began) / 1000, "dur": max(end - max(start, began), 0) / 1000}
@@ -27,12 +41,12 @@ def timeline(recordings: Mapping[str, Recording], began: int) -> Row:
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
-def _spans(recording: Recording) -> Iterator[tuple[int, str, str, int, int, Row]]:
+def _spans(recording: Recording) -> Iterator[tuple[int, str, str, int, int, Document]]:
     for state, start, end in recording.turns:
         yield _TURNS_TRACK, "scheduler", state, start, end, {}
-    for one in recording.operators:
-        facts = {key: getattr(one, key) for key in ("name", "input_bytes", "weight_bytes", "output_bytes")}
-        yield _OPERATORS_TRACK, "operator", one.type, one.start, one.start + one.duration, facts
+    for operator in recording.operators:
+        facts = {key: getattr(operator, key) for key in ("name", "input_bytes", "weight_bytes", "output_bytes")}
+        yield _OPERATORS_TRACK, "operator", operator.type, operator.start, operator.start + operator.duration, facts
     free_from: dict[int, int] = defaultdict(int)
     for request in recording.requests:
         # A client may ring again before the worker has noted its last reply as sent, and spans must not overlap.
@@ -60,39 +74,90 @@ class _Waits:
         return self._sums[begun] - (max(self._spans[begun - 1][1] - moment, 0) if begun else 0)
 
 
-def summary(recordings: Mapping[str, Recording]) -> Row:
+@dataclass
+class HotOperator:
+    name: str
+    type: str
+    input_bytes: int
+    weight_bytes: int
+    output_bytes: int
+    count: int = 0
+    seconds: float = 0
+    percent: float = 0
+
+
+@dataclass(frozen=True)
+class Summary(Extensible):
     """Its times leave out the waits for a turn, which are given by themselves."""
+
+    calls: int
+    failed_calls: int
+    queueing_seconds: float
+    input_seconds: float
+    compute_seconds: float
+    output_seconds: float
+    input_bytes: int
+    input_bytes_per_second: int | None
+    output_bytes: int
+    output_bytes_per_second: int | None
+    turns: int
+    waiting_for_turn_seconds: float
+    complete: bool
+    operators: list[HotOperator]
+    seconds: float = 0
+    extra: dict[str, object] = field(default_factory=dict)  # Where and when it was recorded.
+
+
+def summary(recordings: Mapping[str, Recording]) -> Summary:
     own = [(recording, _Waits(recording)) for recording in recordings.values()]
-    requests = [(one, waits) for recording, waits in own for one in recording.requests if one.op != "load"]
-    row: Row = {"calls": sum(one.op == "run" and not one.failed for one, _ in requests)}
-    row["failed_calls"] = sum(one.failed for one, _ in requests)
-    for number, phase in enumerate(_PHASES):
-        row[f"{phase}_seconds"] = sum(waits.seconds_without(*one.times[number : number + 2]) for one, waits in requests)
-    for side, sizes in (
-        ("input", [one.bytes_in for one, _ in requests]),
-        ("output", [one.bytes_out for one, _ in requests]),
-    ):
-        seconds = row[f"{side}_seconds"]
-        row |= {
-            f"{side}_bytes": sum(sizes),
-            f"{side}_bytes_per_second": round(sum(sizes) / seconds) if seconds else None,
-        }
-    row["turns"] = sum(state == "turn" for recording, _ in own for state, _, _ in recording.turns)
-    row["waiting_for_turn_seconds"] = sum(waits.seconds for _, waits in own)
-    runs = [
-        (one, waits.seconds_without(one.start, one.start + one.duration))
-        for recording, waits in own
-        for one in recording.operators
-    ]
-    return row | {"complete": all(recording.is_whole for recording, _ in own), "operators": _hottest(runs)}
+    requests = [(request, waits) for recording, waits in own for request in recording.requests if request.op != "load"]
+    queueing, inputs, compute, outputs = (
+        sum(waits.seconds_without(*request.times[n : n + 2]) for request, waits in requests) for n in range(4)
+    )
+    received, sent = sum(request.bytes_in for request, _ in requests), sum(request.bytes_out for request, _ in requests)
+    timed = [(run, waits) for recording, waits in own for run in recording.operators]
+    runs = [(run, waits.seconds_without(run.start, run.start + run.duration)) for run, waits in timed]
+    return Summary(
+        sum(request.op == "run" and not request.failed for request, _ in requests),
+        sum(request.failed for request, _ in requests),
+        *(queueing, inputs, compute, outputs),
+        *(received, round(received / inputs) if inputs else None, sent, round(sent / outputs) if outputs else None),
+        turns=sum(state == "turn" for recording, _ in own for state, _, _ in recording.turns),
+        waiting_for_turn_seconds=sum(waits.seconds for _, waits in own),
+        complete=all(recording.is_whole for recording, _ in own),
+        operators=_hottest(runs),
+    )
 
 
-def _hottest(runs: list[tuple[Operator, float]]) -> list[Row]:
-    rows: dict[tuple[str, str], Row] = {}
-    for one, seconds in runs:
-        row = rows.setdefault((one.name, one.type), {"name": one.name, "type": one.type, "count": 0, "seconds": 0.0})
-        row |= {"count": row["count"] + 1, "seconds": row["seconds"] + seconds}
-        row |= {key: getattr(one, key) for key in ("input_bytes", "weight_bytes", "output_bytes")}
+def _hottest(runs: list[tuple[Operator, float]]) -> list[HotOperator]:
+    found: dict[tuple[str, str], HotOperator] = {}
     total = sum(seconds for _, seconds in runs) or 1
-    hottest = sorted(rows.values(), key=lambda row: -row["seconds"])
-    return [row | {"percent": round(100 * row["seconds"] / total, 1)} for row in hottest]
+    for run, seconds in runs:
+        hot = found.setdefault(
+            (run.name, run.type), HotOperator(run.name, run.type, run.input_bytes, run.weight_bytes, run.output_bytes)
+        )
+        hot.count, hot.seconds = hot.count + 1, hot.seconds + seconds
+        hot.percent = round(100 * hot.seconds / total, 1)
+    return sorted(found.values(), key=lambda hot: -hot.seconds)
+
+
+def take(target: Target, name: str, seconds: float, output: Path, operators: bool) -> Summary:
+    """Record a slice, and write its timeline."""
+    manager = target.manager()
+    held = reports.slice(manager, name.partition(LEASE_SEPARATOR)[0])
+    card = next((card for card in manager.records(Card) if card.name == held.card), None)
+    if card is None:
+        where = "Run this on the host." if held.topology.attachment == "socket" else "Use its vendor's profiler."
+        raise BadInput(f"Only an emulated card's own host sees inside the calls of '{name}'. {where}")
+    if not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise BadInput(f"Cannot write {output}. Choose another --output.")
+    sampler, started = Sampler(target), datetime.now(UTC).isoformat(timespec="seconds")
+    sampler.take()
+    began, ended, recordings = record(target.layout.card_folder(card.name), name, seconds, operators)
+    output.write_text(json.dumps(timeline(recordings, began)))
+    host = {"system": " ".join(os.uname()[::2]), "cpus": sorted(os.sched_getaffinity(0))} | to_plain(
+        between(*sampler.take()).host
+    )
+    about = {"name": card.name, "engine": card.engine.name, "cpus": card.cpus}
+    extra: dict[str, object] = {"slice": name, "timeline": str(output), "started": started, "host": host, "card": about}
+    return replace(summary(recordings), seconds=(ended - began) / 1e9, extra=extra)

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vnpu.device.tracer import CALLS, TURNS
-from vnpu.manager.reports import Row
-from vnpu.model import signals
+from vnpu.card.tracer import CALLS, TURNS
+from vnpu.linux import signals
 from vnpu.wire import control
+from vnpu.wire.documents import Document
 
 _MOST_BYTES = 64 << 20
-_PATIENCE = 10.0  # For a worker that is in a long call, or is waiting for its turn.
+_TIMEOUT = 10.0  # For a worker that is in a long call, or is waiting for its turn.
 
 
 class Request(NamedTuple):
@@ -59,7 +59,7 @@ def record(card_folder: Path, name: str, seconds: float, operators: bool) -> tup
         with signals.until_interrupted():
             time.sleep(seconds)
         ended, folders = time.monotonic_ns(), step("end")
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while time.monotonic() < deadline and not all(map(_is_closed, folders.values())):
             time.sleep(0.02)
         return began, ended, {member: _read(folder, ended) for member, folder in folders.items()}
@@ -110,7 +110,7 @@ def _read(folder: Path, ended: int) -> Recording:
 
 def _operators(profile: bytes, started: int) -> Iterator[Operator]:
     """From the file of ONNX Runtime's profiler, whose times are microseconds."""
-    event: Row
+    event: Document
     for event in _parsed(profile.decode(errors="replace").encode(), list):
         if isinstance(event, dict) and event.get("cat") == "Node" and str(event["name"]).endswith("_kernel_time"):
             about = dict(event["args"])

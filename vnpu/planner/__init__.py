@@ -1,116 +1,100 @@
-"""Pure decisions: a Host and a Spec go in, a Plan or a refusal comes out.
+"""Pure decisions: a Host and what is wanted go in, and a Plan or a refusal comes out.
 
 The modules about VMs are imported on first use, since they need lxml and a guest has none.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
-from vnpu.model.belongings import NOTHING, Discard
-from vnpu.model.driver import Driver
-from vnpu.model.errors import BadInput
-from vnpu.model.host import Host
-from vnpu.model.plan import Plan, Resource
-from vnpu.model.records import Slice, Vm, describe, key_of
-from vnpu.model.spec import SliceSpec, Spec, VmSpec
-from vnpu.planner import ownership, removal, setups
-from vnpu.planner.capacity import check_capacity
-from vnpu.planner.card_choice import choose_types
-from vnpu.planner.cards import put_card
+from vnpu.allocation.templates import with_plain_slices
+from vnpu.config import checks
+from vnpu.planner import ownership, removal
+from vnpu.planner._draft import Draft, planned
+from vnpu.planner.completion import check_vnpus, finish
 from vnpu.planner.containers import put_container
-from vnpu.planner.draft import Draft
-from vnpu.planner.flavor import with_plain_slices
-from vnpu.planner.sharing import check_policies
-from vnpu.planner.slices import put_slice, resize
+from vnpu.planner.emulated_cards import put_card
+from vnpu.planner.slices import choose_templates, put_slice, resize
+from vnpu.types.catalog import Flavor
+from vnpu.types.errors import BadInput
+from vnpu.types.plan import Resource
+from vnpu.types.records import Slice, Vm, describe, is_vm, key_of, name_of
+from vnpu.types.spec import SliceSpec, Spec, VmSpec
+from vnpu.types.storage import NOTHING, Discard
 
 
+@planned
 def plan_apply(
-    host: Host,
-    drivers: Mapping[str, Driver],
+    draft: Draft,
     spec: Spec,
     prune: bool = False,
     explain: bool = False,
     discard: Discard = NOTHING,
     adopt: bool = False,
-) -> Plan:
+) -> None:
     """What makes the host match the spec. With `prune`, what it made and no longer names goes."""
-    draft = Draft(host, drivers, spec.origin, explain)
-    spec = with_plain_slices(spec, host.settings)
+    draft.origin, draft.notes.explanation = spec.origin, [] if explain else None
+    spec = with_plain_slices(spec, draft.host.settings)
+    checks.check_spec(spec)
     ownership.claim(draft, spec, adopt)
     for key in ownership.keys_named(spec):
-        draft.lapses[key] += host.lapses.get(key, ())
+        draft.drifts[key] += draft.host.drifts.get(key, ())
     if prune:
-        removal.remove(draft, ownership.dropped(spec, draft.resources()), discard)
+        removal.remove(draft, ownership.dropped(spec, draft.resources.values()), discard)
     for card in spec.cards:
         put_card(draft, card)
-    choose_types(draft, ownership.slices_named(spec))
+    choose_templates(draft, ownership.slices_named(spec))
     for wanted in spec.slices:
         put_slice(draft, wanted)
     # The hardest to place come first: those that name their cards, then those with CPUs of their own.
-    for vm in sorted(spec.vms, key=lambda vm: (vm.cpu_policy == "shared", not any(one.card for one in vm.slices))):
+    for vm in sorted(
+        spec.vms, key=lambda vm: (vm.cpu_policy == "shared", not any(wanted.card for wanted in vm.slices))
+    ):
         from vnpu.planner.vms import put_vm
 
         put_vm(draft, vm, prune)
     for container in spec.containers:
         put_container(draft, container)
-    return finish(draft)
+    finish(draft)
 
 
-def plan_delete(
-    host: Host, drivers: Mapping[str, Driver], keys: Iterable[str], missing_ok: bool = False, discard: Discard = NOTHING
-) -> Plan:
+@planned
+def plan_delete(draft: Draft, keys: Iterable[str], missing_ok: bool = False, discard: Discard = NOTHING) -> None:
     """Remove all of these resources, with the slices that they own, or none."""
-    draft = Draft(host, drivers)
-    removal.remove(draft, [key for key in keys if key in host.resources or not missing_ok], discard)
-    return draft.plan()
+    removal.remove(draft, [key for key in keys if key in draft.resources or not missing_ok], discard)
 
 
-def plan_resize(host: Host, drivers: Mapping[str, Driver], name: str, change: Callable[[SliceSpec], SliceSpec]) -> Plan:
-    draft = Draft(host, drivers)
+@planned
+def plan_resize(draft: Draft, name: str, change: Callable[[SliceSpec], SliceSpec]) -> None:
     old = draft.require(Slice, name)
     resize(draft, old, change)
-    check_capacity(draft)
-    check_policies(draft)
-    for vm in draft.records(Vm):
-        if key_of("vm", vm.name) == old.owner:
-            from vnpu.planner.vms import check_containers
+    check_vnpus(draft)
+    if old.owner and is_vm(old.owner):
+        from vnpu.planner.vms import check_containers
 
-            check_containers(draft, vm.spec)
-    return draft.plan()
+        check_containers(draft, draft.require(Vm, name_of(old.owner)).spec)
 
 
-def plan_remake(host: Host, drivers: Mapping[str, Driver], vm: VmSpec) -> Plan:
+@planned
+def plan_remake(draft: Draft, vm: VmSpec) -> None:
     """Give one VM another spec. Those of its own slices that this does not name go."""
     from vnpu.planner.vms import put_vm
 
-    draft, (vm,) = Draft(host, drivers), with_plain_slices(Spec(vms=(vm,)), host.settings).vms
-    own = {one.name for one in draft.slices_of(key_of("vm", vm.name)) if not one.lent}
+    (vm,) = with_plain_slices(Spec(vms=(vm,)), draft.host.settings).vms
+    checks.check_vm(vm)
+    own = {granted.name for granted in draft.slices_of(key_of("vm", vm.name)) if not granted.lent}
     removal.remove(draft, [key_of("slice", name) for name in own - {wanted.name for wanted in vm.slices}])
     put_vm(draft, vm, prune=True)
-    return finish(draft)
+    finish(draft)
 
 
-def plan_entries(host: Host, drivers: Mapping[str, Driver], entries: Iterable[Resource]) -> Plan:
+@planned
+def plan_entries(draft: Draft, entries: Iterable[Resource]) -> None:
     """Add flavors, images or keypairs."""
-    draft = Draft(host, drivers)
     for entry in entries:
         if draft.find(type(entry.record), entry.record.name) is not None:
             raise BadInput(f"The {describe(entry.key)} exists already. Choose another name, or delete it.")
         draft.put(entry)
-    return draft.plan()
 
 
-def plan_setup(host: Host, drivers: Mapping[str, Driver], setup: Resource) -> Plan:
-    draft = Draft(host, drivers)
-    setups.choose(draft, setup)
-    check_policies(draft)
-    return draft.plan()
-
-
-def finish(draft: Draft) -> Plan:
-    check_capacity(draft)
-    check_policies(draft)
-    if draft.records(Vm):
-        from vnpu.planner.vm_fitting import fit_vms
-
-        fit_vms(draft)
-    return draft.plan()
+@planned
+def plan_flavor_change(draft: Draft, name: str, change: Callable[[Flavor], Flavor]) -> None:
+    draft.update(change(draft.require(Flavor, name)))

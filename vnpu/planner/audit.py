@@ -2,52 +2,44 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import PurePath
-from typing import NamedTuple
 
-from vnpu.model.domain import Domain, Facts
-from vnpu.model.records import Slice, Vm, key_of
-from vnpu.model.units import ceil_div, format_cpus, format_size
-from vnpu.planner import claims
-from vnpu.planner.claims import Claims
-from vnpu.planner.draft import Draft
-from vnpu.render.tuning import window_for
+from vnpu.allocation import claims, devices
+from vnpu.allocation.claims import Claims
+from vnpu.allocation.inventory import Inventory
+from vnpu.libvirt.domxml.tuning import window_for
+from vnpu.types.domain import Domain, Facts
+from vnpu.types.records import Slice, Vm, key_of
+from vnpu.types.reports import Finding
+from vnpu.types.units import ceil_div, format_cpus, format_size
 
 FATAL = ("guest-iommu",)
-_MENDED = "`vnpu check --fix` mends it."
 _VFIO_MARGIN = 1 << 30  # What libvirt adds to a VFIO guest's locked memory, for its devices' own.
 
 
-class Finding(NamedTuple):
-    check: str
-    problem: str
-    fix: str = _MENDED
-
-    @property
-    def mendable(self) -> bool:
-        return self.fix == _MENDED
-
-
-def of_domain(draft: Draft, domain: Domain) -> list[Finding]:
+def of_domain(inventory: Inventory, domain: Domain) -> list[Finding]:
     """As it is defined, and the pins that it runs with where those differ."""
-    name = next((vm.name for vm in draft.records(Vm) if vm.uuid == domain.uuid), "")
-    audits = [_Audit(draft, name, domain.uuid, one) for one in domain.facts]
+    name = next((vm.name for vm in inventory.records(Vm) if vm.uuid == domain.uuid), "")
+    audits = [_Audit(inventory, name, domain.uuid, facts) for facts in domain.facts]
     findings = [*audits[0].cpus(), *audits[0].memory(), *audits[0].devices(), *audits[0].neighbours()]
-    live = [one for audit in audits[1:] for one in audit.cpus() if one not in findings]
-    findings += stale_slices(draft, domain)
-    return [*findings, *(one._replace(problem=f"As it runs now: {one.problem}") for one in live)]
+    live = [finding for audit in audits[1:] for finding in audit.cpus() if finding not in findings]
+    findings += stale_slices(inventory, domain)
+    return [*findings, *(replace(finding, problem=f"As it runs now: {finding.problem}") for finding in live)]
 
 
-def stale_slices(draft: Draft, domain: Domain) -> list[Finding]:
+def stale_slices(inventory: Inventory, domain: Domain) -> list[Finding]:
     """A copy of a domain, or one that was defined again from an old file, names slices that are not its own."""
-    owner = next((key_of("vm", vm.name) for vm in draft.records(Vm) if vm.uuid == domain.uuid), None)
-    now, slices = domain.facts[0], {one.name: one for one in draft.records(Slice)}
+    owner = next((key_of("vm", vm.name) for vm in inventory.records(Vm) if vm.uuid == domain.uuid), None)
+    now, slices = domain.facts[0], {granted.name: granted for granted in inventory.records(Slice)}
     ports = [PurePath(path).parent for path in now.sockets]
-    names = {port.name for port in ports if port == draft.host.layout.port_folder(port.name)}
+    names = {port.name for port in ports if port == inventory.host.layout.port_folder(port.name)}
     held = {*now.hostdevs, *now.mdevs}
-    names |= {name for name, one in slices.items() if held & {one.attachment.path, *one.attachment.functions}}
+    names |= {
+        name for name, granted in slices.items() if held & {granted.attachment.path, *granted.attachment.functions}
+    }
     return [
-        Finding(
+        unmendable(
             "stale-slice",
             f"It has the device of the slice '{name}', which is not its own.",
             "Apply its spec, or remove that device and any <vnpu:vm> in its metadata with `virsh edit`.",
@@ -57,33 +49,33 @@ def stale_slices(draft: Draft, domain: Domain) -> list[Finding]:
     ]
 
 
-def of_edit(draft: Draft, vm: Vm, now: Facts) -> list[Finding]:
+def of_edit(inventory: Inventory, vm: Vm, now: Facts) -> list[Finding]:
     """What the user should hear of when vnpu gives a domain a slice."""
-    audit = _Audit(draft, vm.name, vm.uuid, now)
-    if not draft.slices_of(key_of("vm", vm.name)):
+    audit = _Audit(inventory, vm.name, vm.uuid, now)
+    if not inventory.slices_of(key_of("vm", vm.name)):
         return []
     findings = [*audit.devices(), *(audit.cpus() if vm.placement is None else ())]
-    return [one for one in findings if one.check in ("guest-iommu", "memlock", "far-vcpus")]
+    return [finding for finding in findings if finding.check in ("guest-iommu", "memlock", "far-vcpus")]
 
 
 class _Audit:
-    def __init__(self, draft: Draft, name: str, uuid: str, facts: Facts) -> None:
-        self._draft, self._uuid, self._facts, self._topology = draft, uuid, facts, draft.host.topology
-        self._claims = Claims(draft, key_of("vm", name), uuid)
+    def __init__(self, inventory: Inventory, name: str, uuid: str, facts: Facts) -> None:
+        self._inventory, self._uuid, self._facts, self._topology = inventory, uuid, facts, inventory.host.topology
+        self._claims = Claims(inventory, key_of("vm", name), uuid)
         self._pins = {vcpu: facts.cpus_of(vcpu) or self._topology.cpus for vcpu in facts.enabled}
         self._nodes = self._topology.nodes_of(frozenset().union(*self._pins.values()))
         self._owned = claims.cpus_owned_by(facts, self._topology)
-        self._functions = [self._topology.functions[one] for one in facts.hostdevs if one in self._topology.functions]
-        cards = [draft.card(granted.card) for granted in draft.slices_of(key_of("vm", name))]
-        cards += claims.cards_in(draft, facts)
+        self._functions = [
+            self._topology.functions[hostdev] for hostdev in facts.hostdevs if hostdev in self._topology.functions
+        ]
+        cards = [inventory.card(granted.card) for granted in inventory.slices_of(key_of("vm", name))]
+        cards += devices.cards_in(inventory, facts)
         self._cards = {c.address or c.name: c.numa_node for c in cards if c and c.numa_node is not None}
 
     def cpus(self) -> Iterator[Finding]:
         facts, topology = self._facts, self._topology
-        threads = [
-            *self._pins.values(),
-            *(pin or facts.cpuset or topology.cpus for pin in (facts.emulator, *facts.iothreads.values())),
-        ]
+        others = [pin or facts.cpuset or topology.cpus for pin in (facts.emulator, *facts.iothreads.values())]
+        threads = [*self._pins.values(), *others]
         reach = set().union(*threads)
         if offline := reach.difference(topology.cpus):
             yield Finding("offline-cpus", f"It is pinned to CPUs that are not online: {format_cpus(offline)}.")
@@ -95,7 +87,7 @@ class _Audit:
         for owner, cpus in self._claims.by_owner(sorted(reach)).items():
             if pinned := self._owned.intersection(cpus):
                 yield Finding("overlapping-pins", f"It is pinned to CPU {format_cpus(pinned)}, which {owner} has.")
-            if owner != claims.SHARED and (floating := set(cpus) - self._owned):
+            if cpus[0] in self._claims.dedicated and (floating := set(cpus) - self._owned):
                 yield Finding("unpinned", f"It can run on CPU {format_cpus(floating)}, which {owner} has.")
         sharers = defaultdict(list)
         for vcpu, pin in self._pins.items():
@@ -126,14 +118,10 @@ class _Audit:
         facts, topology = self._facts, self._topology
         if facts.topology not in (None, facts.max_vcpus):
             problem = f"Its topology makes {facts.topology} vCPUs, and its maximum is {facts.max_vcpus}."
-            yield Finding("topology", problem, "Make them equal with `virsh edit`.")
+            yield unmendable("topology", problem, "Make them equal with `virsh edit`.")
         homes = {node.id for node in topology.nodes if node.cpus}
-        if (
-            self._nodes
-            and self._nodes != homes
-            and not facts.is_auto
-            and not self._nodes >= set(facts.nodeset or homes)
-        ):
+        is_bound_within = self._nodes >= set(facts.nodeset or homes)
+        if self._nodes and self._nodes != homes and not facts.is_auto and not is_bound_within:
             bound = f"comes from node {format_cpus(facts.nodeset)}" if facts.nodeset else "is not bound to it"
             yield Finding("far-memory", f"Its vCPUs run on node {format_cpus(self._nodes)}, and its memory {bound}.")
         yield from self._huge_pages()
@@ -148,7 +136,7 @@ class _Audit:
         for (nodes, size), memory in needs.items():
             free = sum(self._claims.free_memory(topology.node[n], size) or 0 for n in nodes if n in topology.node)
             if free < memory:
-                yield Finding(
+                yield unmendable(
                     "huge-pages",
                     f"It needs {ceil_div(memory, size)} huge pages of {format_size(size)} on node "
                     f"{format_cpus(nodes)}, and {free // size} are free.",
@@ -156,21 +144,21 @@ class _Audit:
                 )
 
     def devices(self) -> Iterator[Finding]:
-        facts, others = self._facts, claims.domain_holders(self._draft, self._uuid)
+        facts, others = self._facts, devices.domain_holders(self._inventory, self._uuid)
         for address in facts.hostdevs:
             if address not in self._topology.functions:
-                yield Finding("missing-device", f"The host has no device {address}.", "Remove it with `virsh edit`.")
+                yield unmendable("missing-device", f"The host has no device {address}.", "Remove it with `virsh edit`.")
             elif address in others:
-                yield Finding(
+                yield unmendable(
                     "shared-device", f"{address} is also in {others[address]}.", "Only one can run at a time."
                 )
         groups = {f.iommu_group: self._topology.group_of(f) for f in self._functions if f.iommu_group is not None}
         for group, members in groups.items():
             if missing := [member.address for member in members if member.address not in facts.hostdevs]:
                 problem = f"It has part of IOMMU group {group}, and lacks {', '.join(missing)}."
-                yield Finding("iommu-group", problem, "Give it those too, or move the card to another slot.")
+                yield unmendable("iommu-group", problem, "Give it those too, or move the card to another slot.")
             elif facts.has_iommu and len(members) > 1:
-                yield Finding(
+                yield unmendable(
                     "guest-iommu",
                     f"Its <iommu> gives each device an address space, and {' and '.join(m.address for m in members)} "
                     f"must share one, being IOMMU group {group}.",
@@ -188,7 +176,7 @@ class _Audit:
         for places in slots.values():
             if len(places) > 1 and (len(set(places.values())) > 1 or None in places.values()):
                 problem = f"{' and '.join(places)} are one card, and are not in one slot of the guest."
-                yield Finding(
+                yield unmendable(
                     "split-card", problem, "Give them one bus and slot, with multifunction='on' on function 0."
                 )
 
@@ -200,17 +188,21 @@ class _Audit:
             problem = (
                 f"Its memtune hard_limit is {format_size(facts.hard_limit)}, and VFIO locks {format_size(locked)}."
             )
-            yield Finding("memlock", problem, "Raise the limit with `virsh memtune`, or remove it.")
+            yield unmendable("memlock", problem, "Raise the limit with `virsh memtune`, or remove it.")
         window = window_for(tuple(bar for function in self._functions for bar in function.bars64))
         if facts.window is not None and facts.window < window:
             sizes = format_size(facts.window), format_size(window)
             yield Finding("pci-window", f"Its firmware's 64-bit window is {sizes[0]}, and its cards need {sizes[1]}.")
 
     def neighbours(self) -> Iterator[Finding]:
-        for other in self._draft.host.hypervisor.domains:
+        for other in self._inventory.host.hypervisor.domains:
             if other.uuid != self._uuid and other.facts:
                 now = other.facts[-1]
                 reach = {cpu for vcpu in now.enabled for cpu in now.cpus_of(vcpu) or self._topology.cpus}
                 if cpus := (reach - claims.cpus_owned_by(now, self._topology)) & self._owned:
                     problem = f"The VM '{other.name}' is not pinned, and can run on its CPU {format_cpus(cpus)}."
-                    yield Finding("unpinned-neighbour", problem, f"Run `vnpu check --fix '{other.name}'`.")
+                    yield unmendable("unpinned-neighbour", problem, f"Run `vnpu check --fix '{other.name}'`.")
+
+
+def unmendable(check: str, problem: str, fix: str) -> Finding:
+    return Finding(check, problem, fix, mendable=False)

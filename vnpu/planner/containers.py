@@ -1,22 +1,22 @@
 """Containers on this machine. Those in a VM are planned by its guest."""
 
-from vnpu.model.codec import to_plain
-from vnpu.model.plan import Resource, Step
-from vnpu.model.records import Container, key_of
-from vnpu.model.spec import ContainerSpec
-from vnpu.planner.draft import Draft
+from dataclasses import replace
+
+from vnpu.containers.steps import RunContainer, kept_volumes
+from vnpu.planner._draft import Draft
 from vnpu.planner.slices import put_slice
+from vnpu.types.plan import Resource
+from vnpu.types.records import Container, key_of
+from vnpu.types.spec import ContainerSpec
 
 
 def put_container(draft: Draft, spec: ContainerSpec) -> None:
+    key = key_of("container", spec.name)
     old = draft.find(Container, spec.name)  # Waits for a plan that is changing it, and refuses a quarantined one.
-    granted = spec.slice and put_slice(draft, spec.slice, owner=key_of("container", spec.name))
+    granted = spec.slice and put_slice(draft, spec.slice, owner=key)
     container = Container(spec.name, spec, old.podman_name if old else draft.host.layout.podman_name(spec.name))
+    earlier = draft.earlier(key)
     # The slice's size is left out, so that changing it does not replace the container.
-    wanted = to_plain(spec) | {"slice": None}
-    attachment = to_plain(granted.attachment) if granted else None
-    args = {"name": container.podman_name, "spec": wanted, "attachment": attachment}
-    earlier = draft.earlier(key_of("container", spec.name))
-    volumes = earlier and earlier.steps[0].args.get("volumes")  # Those that were kept from before a delete.
-    step = Step("container.run", args | {"volumes": volumes} if volumes else args)
+    attachment, volumes = granted.attachment if granted else None, kept_volumes(earlier) if earlier else {}
+    step = RunContainer(container.podman_name, replace(spec, slice=None), attachment, volumes)
     draft.put(Resource(container, (step,), (key_of("slice", granted.name),) if granted else ()))

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from vnpu.model.errors import NotReady
-from vnpu.model.records import Vm
-from vnpu.model.spec import VmSpec
-from vnpu.planner.draft import Draft
+from vnpu.planner._draft import Draft
+from vnpu.types.records import Vm
+from vnpu.types.spec import VmSpec
 
 # For a domain without ACPI, an older libvirt passes QEMU an option that it has since removed.
 _FIRST_LIBVIRT_WITHOUT_NO_ACPI, _FIRST_QEMU_WITHOUT_NO_ACPI = (9, 2, 0), (9, 0, 0)
@@ -25,13 +24,11 @@ def _check_runs_without_acpi(draft: Draft, spec: VmSpec) -> None:
     hypervisor = draft.host.hypervisor
     if hypervisor.version is None or hypervisor.version >= _FIRST_LIBVIRT_WITHOUT_NO_ACPI:
         return
-    emulator = spec.emulator or hypervisor.default_emulator(str(spec.arch))
-    if emulator is None or hypervisor.emulator_version(emulator) < _FIRST_QEMU_WITHOUT_NO_ACPI:
+    emulator = hypervisor.emulators.get(spec.emulator or str(spec.arch))
+    if emulator is None or emulator.version < _FIRST_QEMU_WITHOUT_NO_ACPI:
         return
     problem = (
         f"The VM '{spec.name}' boots an ARM kernel without ACPI, which libvirt before 9.2 cannot ask of "
-        f"{emulator}. Set `firmware: efi`, or use a QEMU older than 9.0."
+        f"{emulator.path}. Set `firmware: efi`, or use a QEMU older than 9.0."
     )
-    if not hypervisor.is_preview:
-        raise NotReady(problem)
-    draft.warnings.append(problem)
+    draft.refuse(problem)

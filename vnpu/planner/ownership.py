@@ -2,22 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 
-from vnpu.model.errors import BadInput
-from vnpu.model.host import Host
-from vnpu.model.plan import Resource
-from vnpu.model.records import Container, Storage, Vm, describe, key_of
-from vnpu.model.spec import SliceSpec, Spec, VmSpec
-from vnpu.planner.draft import Draft
+from vnpu.planner._draft import Draft
+from vnpu.types.errors import BadInput
+from vnpu.types.host import Host
+from vnpu.types.plan import Resource
+from vnpu.types.records import Container, Storage, Vm, describe, key_of
+from vnpu.types.spec import CardSpec, ContainerSpec, SliceSpec, Spec, VmSpec
 
 
 def keys_named(spec: Spec) -> list[str]:
     """Without the slices of its VMs and containers, which come and go with their owners."""
-    return [
-        *(key_of("card", card.name) for card in spec.cards),
-        *(key_of("slice", wanted.name) for wanted in spec.slices),
-        *(key_of("vm", vm.name) for vm in spec.vms),
-        *(key_of("container", container.name) for container in spec.containers),
-    ]
+    kinds: dict[str, tuple[CardSpec | SliceSpec | VmSpec | ContainerSpec, ...]]
+    kinds = {"card": spec.cards, "slice": spec.slices, "vm": spec.vms, "container": spec.containers}
+    return [key_of(kind, member.name) for kind, members in kinds.items() for member in members]
 
 
 def slices_named(spec: Spec) -> list[tuple[SliceSpec, str | None]]:
@@ -25,7 +22,7 @@ def slices_named(spec: Spec) -> list[tuple[SliceSpec, str | None]]:
     return [
         *((wanted, None) for wanted in spec.slices),
         *((wanted, key_of("vm", vm.name)) for vm in spec.vms for wanted in vm.slices),
-        *((one.slice, key_of("container", one.name)) for one in spec.containers if one.slice),
+        *((container.slice, key_of("container", container.name)) for container in spec.containers if container.slice),
     ]
 
 
@@ -46,7 +43,9 @@ def vm_of(resource: Resource) -> Vm | None:
 
 def earlier_vms(host: Host, spec: Spec) -> dict[str, Resource]:
     """By the spec's name for each: the VM, the same under a former name, or the storage that it left."""
-    by_uuid = {one.record.uuid: one for one in host.resources.values() if isinstance(one.record, Vm)}
+    by_uuid = {
+        resource.record.uuid: resource for resource in host.resources.values() if isinstance(resource.record, Vm)
+    }
     found = {}
     for vm in spec.vms:
         key, domain = key_of("vm", vm.name), host.hypervisor.domain(vm.name)
@@ -63,24 +62,24 @@ def maker(resource: Resource) -> str:
 def dropped(spec: Spec, resources: Iterable[Resource]) -> list[str]:
     """What it made, and no longer names."""
     named = all_keys_named(spec)
-    made = (one for one in resources if spec.origin is not None and owns(spec, one))
-    return [one.key for one in made if one.key not in named and not isinstance(one.record, Storage)]
+    made = (resource for resource in resources if spec.origin is not None and owns(spec, resource))
+    return [resource.key for resource in made if resource.key not in named and not isinstance(resource.record, Storage)]
 
 
 def to_delete(spec: Spec, resources: Mapping[str, Resource], with_storage: bool) -> tuple[list[str], list[str]]:
     """The keys of what it names and made, and a warning for each other thing that has one of its names."""
     only_edits = {key_of("vm", vm.name) for vm in spec.vms if vm.existing}
     slices = (resources.get(key_of("slice", wanted.name)) for wanted, owner in slices_named(spec) if owner)
-    keys = [one.key for one in slices if one and owns(spec, one) and not getattr(one.record, "owner", None)]
+    keys = [other.key for other in slices if other and owns(spec, other) and not getattr(other.record, "owner", None)]
     storage = [key_of("storage", key) for key in keys_named(spec) if with_storage and key not in only_edits]
     warnings = []
-    for one in filter(None, map(resources.get, (*keys_named(spec), *storage))):
-        if not owns(spec, one):
-            warnings.append(f"The {describe(one.key)} stays, since it was made by {maker(one)}.")
-        elif one.key in only_edits and isinstance(one.record, Vm) and not one.record.spec.existing:
-            warnings.append(f"The {describe(one.key)} stays, since `existing: true` never removes a domain.")
+    for resource in filter(None, map(resources.get, (*keys_named(spec), *storage))):
+        if not owns(spec, resource):
+            warnings.append(f"The {describe(resource.key)} stays, since it was made by {maker(resource)}.")
+        elif resource.key in only_edits and isinstance(resource.record, Vm) and not resource.record.spec.existing:
+            warnings.append(f"The {describe(resource.key)} stays, since `existing: true` never removes a domain.")
         else:
-            keys.append(one.key)
+            keys.append(resource.key)
     return keys, warnings
 
 

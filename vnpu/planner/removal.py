@@ -3,24 +3,24 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from vnpu.model.belongings import NOTHING, Belongings, Discard
-from vnpu.model.errors import VnpuError
-from vnpu.model.plan import Args, Resource, Step
-from vnpu.model.records import Card, Container, Setup, Storage, Vm, key_of
-from vnpu.planner.draft import Draft
+from vnpu.containers.steps import KeepVolumes
+from vnpu.libvirt.steps import KeepFiles, ShutDown, folder_of
+from vnpu.planner._draft import Draft
+from vnpu.types.errors import VnpuError
+from vnpu.types.plan import Resource, Step
+from vnpu.types.records import Card, Container, Setup, Storage, Vm, key_of
+from vnpu.types.storage import NOTHING, Discard, StorageInfo
 
 
 def remove(draft: Draft, keys: Collection[str], discard: Discard = NOTHING) -> None:
     """With the slices that they own."""
     owned = [granted for key in keys for granted in draft.slices_of(key) if not granted.lent]
     switches = [card.off_switch for card in draft.records(Card) if key_of("card", card.name) in keys]
-    also = [
-        *(key_of("slice", one.name) for one in owned),
-        *(key_of("setup", n) for n in switches if draft.find(Setup, n)),
-    ]
+    also = [key_of("slice", granted.name) for granted in owned]
+    also += [key_of("setup", switch) for switch in switches if draft.find(Setup, switch)]
     for key in sorted({*keys, *also}):
         draft.remove(key)
-        resource, own = draft.host.resources[key], draft.host.belongings.get(key, Belongings())
+        resource, own = draft.host.resources[key], draft.host.storage.get(key, StorageInfo())
         record = resource.record
         if isinstance(record, Container) or (isinstance(record, Vm) and not record.spec.existing):
             _check_asked(record.name, own, discard)
@@ -36,16 +36,14 @@ def remove(draft: Draft, keys: Collection[str], discard: Discard = NOTHING) -> N
         draft.keeps += own.spared
 
 
-def keep_storage(draft: Draft, owner: Resource, own: Belongings, is_doomed: bool) -> None:
+def keep_storage(draft: Draft, owner: Resource, own: StorageInfo, is_doomed: bool) -> None:
     record, steps = owner.record, list[Step]()
     if isinstance(record, Vm):
-        domain: Args = {"uri": record.uri, "uuid": record.uuid}
-        files = {"folder": owner.steps[0].args["folder"], "nvram": own.nvram, "is_doomed": is_doomed}
-        steps.append(Step("storage.files", domain | files))
-        steps += [Step("storage.settle", domain)] * (own.is_running and not is_doomed)
+        steps.append(KeepFiles(record.uri, record.uuid, folder_of(owner), own.nvram, is_doomed))
+        steps += [ShutDown(record.uri, record.uuid)] * (own.is_running and not is_doomed)
         storage = Storage(owner.key, _without_secrets(record), is_doomed)
     elif own.volumes:
-        steps.append(Step("storage.volumes", {"volumes": own.volumes}))
+        steps.append(KeepVolumes(own.volumes))
         storage = Storage(owner.key, None, is_doomed)
     else:
         return
@@ -56,7 +54,7 @@ def keep_storage(draft: Draft, owner: Resource, own: Belongings, is_doomed: bool
     draft.revise(kept)
 
 
-def _check_asked(name: str, own: Belongings, discard: Discard) -> None:
+def _check_asked(name: str, own: StorageInfo, discard: Discard) -> None:
     """libvirt keeps these only with their domain."""
     if own.is_saved and not discard.managed_save:
         raise VnpuError(
@@ -71,5 +69,5 @@ def _check_asked(name: str, own: Belongings, discard: Discard) -> None:
 
 
 def _without_secrets(vm: Vm) -> Vm:
-    containers = tuple(replace(one, env={}, command=()) for one in vm.spec.containers)
+    containers = tuple(replace(container, env={}, command=()) for container in vm.spec.containers)
     return replace(vm, placement=None, spec=replace(vm.spec, slices=(), containers=containers, cloud_init=None))

@@ -1,41 +1,46 @@
 """Slices: where each is cut from, who holds it, and whether it fits."""
 
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import PurePath
 
-from vnpu.model import transports
-from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
-from vnpu.model.plan import Resource
-from vnpu.model.records import Attachment, Card, Container, Grant, Slice, Vm, describe, is_vm, key_of
-from vnpu.model.settings import Candidate
-from vnpu.model.spec import SliceSpec
-from vnpu.planner import capacity, card_choice, claims, ranking, setups
-from vnpu.planner.card_choice import Option
-from vnpu.planner.draft import Draft
-from vnpu.planner.ranking import Criterion
+from vnpu.allocation import card_choice, cards, devices, ranking
+from vnpu.allocation.cards import Option
+from vnpu.config import checks
+from vnpu.planner import setups
+from vnpu.planner._draft import Draft
+from vnpu.types import transports
+from vnpu.types.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
+from vnpu.types.plan import Resource
+from vnpu.types.records import Attachment, Card, Container, Grant, Slice, Vm, describe, is_vm, key_of, name_of
+from vnpu.types.spec import SliceSpec
 
 
 def settled_card(draft: Draft, spec: SliceSpec) -> Card | None:
-    """The card that a slice names, or has already. None if it is the planner's to choose."""
+    """The card that a slice names, or has already. None if it is still to be chosen."""
     old, parent = draft.find(Slice, spec.name), _parent(draft, spec)
     wanted = (parent.card if parent else spec.card) or (old.card if old else None)
-    if wanted is None:
-        return None
-    card = draft.card(wanted)
-    if card is None and wanted in draft.host.topology.functions:
-        raise BadInput(f"{wanted} is a PCI bridge, which stays with the host. Name a device behind it.")
-    if card is None:
-        known = ", ".join(card.address or card.name for card in draft.cards())
-        fix = f"The cards are: {known}." if known else "Make one with `vnpu card-create`."
-        raise NotFound(f"There is no card {wanted!r}. {fix}")
-    return draft.find(Card, card.name) or card
+    return None if wanted is None else _settled(draft, draft.require_card(wanted))
+
+
+def choose_templates(draft: Draft, wanted: Iterable[tuple[SliceSpec, str | None]]) -> None:
+    """Choose together the sizes that a spec asks of one real card."""
+    by_card: dict[str, dict[str, list[Option]]] = defaultdict(dict)
+    for spec, owner in wanted:
+        card = draft.card(spec.card or "")
+        if card is not None and card.offers and draft.find(Slice, spec.name) is None:
+            by_card[card.name][spec.name] = cards.options(draft, spec, owner)[0]
+    for wants in by_card.values():
+        # Where nothing fits, each slice is tried in turn, and the first that fails says why.
+        for name, option in zip(wants, card_choice.together(list(wants.values())) or (), strict=False):
+            draft.chosen_grants[name] = option.grant
 
 
 def put_slice(
     draft: Draft, spec: SliceSpec, owner: str | None = None, beside: Collection[str] = (), uuid: str = ""
 ) -> Slice:
-    """Place a slice. One of a vNPU is judged by `check_capacity`, once the whole spec is placed.
+    """Place a slice. One of a vNPU is judged by `finish`, once the whole spec is placed.
 
     Its owner's domain has this `uuid`, and also asks by name for the PCI functions `beside` it.
     """
@@ -49,9 +54,9 @@ def put_slice(
         _check_changeable(draft, old, card, spec, owner)
     grant = old.grant if old and old.grant.asked else _grant(draft, card, spec, owner, is_new=old is None)
     if old and old.grant.asked and old.owner == owner:
-        draft.put(draft.resource(key_of("slice", spec.name)))
+        draft.put(draft.resources[key_of("slice", spec.name)])
         return old
-    attachment = draft.drivers[card.driver].attachment(draft.host, card, grant, spec.name, owner)
+    attachment = draft.host.drivers[card.driver].attachment(draft.host, card, grant, spec.name, owner)
     if old and old.attachment.is_vnpu and attachment.is_vnpu:
         attachment = old.attachment
     granted = Slice(spec.name, card.name, spec.parent, grant, attachment, owner, lent, card.identity)
@@ -75,24 +80,19 @@ def resize(draft: Draft, old: Slice, change: Callable[[SliceSpec], SliceSpec]) -
         now = replace(spec, share=grant.share, memory=grant.memory, via=None)
         return change(replace(now, priority=grant.priority, ceiling=grant.ceiling, policy=grant.policy))
 
-    wanted = resized(SliceSpec(old.name, old.card, old.parent))
+    wanted = resized(SliceSpec(old.name, None, old.parent))
+    checks.check_slice(wanted)
     _enter(draft, card, replace(old, grant=_grant(draft, card, wanted, old.owner, is_new=False)))
-    kind, _, name = (old.owner or "").partition("/")
-    owner: Vm | Container
-    if kind == "vm":
-        vm = draft.require(Vm, name)
+    if old.owner and is_vm(old.owner):
+        vm = draft.require(Vm, name_of(old.owner))
         if vm.uri != draft.host.hypervisor.uri:
-            raise BadInput(f"The VM '{name}' lives at {vm.uri}. Pass that with -c.")
-        slices = tuple(resized(one) if one.name == old.name else one for one in vm.spec.slices)
-        owner = replace(vm, spec=replace(vm.spec, slices=slices))
-    elif kind == "container":
-        container = draft.require(Container, name)
-        owner = replace(
-            container, spec=replace(container.spec, slice=container.spec.slice and resized(container.spec.slice))
-        )
-    else:
-        return
-    draft.revise(replace(draft.resource(key_of(kind, name)), record=owner))
+            raise BadInput(f"The VM '{vm.name}' lives at {vm.uri}. Pass that with -c.")
+        slices = tuple(resized(wanted) if wanted.name == old.name else wanted for wanted in vm.spec.slices)
+        draft.update(replace(vm, spec=replace(vm.spec, slices=slices)))
+    elif old.owner:
+        container = draft.require(Container, name_of(old.owner))
+        own = container.spec.slice and resized(container.spec.slice)
+        draft.update(replace(container, spec=replace(container.spec, slice=own)))
 
 
 def hand_over(draft: Draft, old: Slice, owner: str | None, uuid: str = "") -> None:
@@ -101,9 +101,9 @@ def hand_over(draft: Draft, old: Slice, owner: str | None, uuid: str = "") -> No
     if card is None or card.identity != old.identity:
         if owner is not None:
             raise NotFound(f"The card '{old.card}' of the slice '{old.name}' is gone. See `vnpu slice-info`.")
-        draft.revise(replace(draft.resource(key_of("slice", old.name)), record=replace(old, owner=None, lent=False)))
+        draft.update(replace(old, owner=None, lent=False))
         return
-    attachment = draft.drivers[card.driver].attachment(draft.host, card, old.grant, old.name, owner)
+    attachment = draft.host.drivers[card.driver].attachment(draft.host, card, old.grant, old.name, owner)
     new = replace(
         old, attachment=attachment, owner=owner, lent=bool(owner), domain=uuid if attachment.is_vnpu else None
     )
@@ -120,15 +120,15 @@ def set_transport(draft: Draft, granted: Slice, transport: str) -> None:
 
 
 def _enter(draft: Draft, card: Card, granted: Slice) -> None:
-    driver = draft.drivers[card.driver]
+    driver = draft.host.drivers[card.driver]
     source = key_of("slice", granted.parent) if granted.parent else key_of("card", card.name)
-    needs = (source, *(setups.need(draft, one) for one in driver.setups(draft.host, card, granted)))
+    needs = (source, *(setups.need(draft, resource) for resource in driver.setups(draft.host, card, granted)))
     draft.revise(Resource(granted, driver.slice_steps(draft.host, card, granted), needs))
 
 
 def _grant(draft: Draft, card: Card, spec: SliceSpec, owner: str | None, is_new: bool) -> Grant:
-    driver, parent = draft.drivers[card.driver], _parent(draft, spec)
-    if is_new and (cause := card_choice.out_of_pool(draft, card)):
+    driver, parent = draft.host.drivers[card.driver], _parent(draft, spec)
+    if is_new and (cause := cards.out_of_pool(draft, card)):
         raise DoesNotFit(f"The card '{card.name}' gives no new slice: {cause}")
     if spec.name in draft.chosen_grants:
         grants = [draft.chosen_grants[spec.name]]
@@ -136,14 +136,7 @@ def _grant(draft: Draft, card: Card, spec: SliceSpec, owner: str | None, is_new:
         grants = driver.carve(
             card, replace(spec, card=card.name), parent.grant.memory if parent else card.memory, owner
         )
-    if not card.offers:
-        return grants[0]
-    free = claims.free_on(draft, card)
-    grant = next(filter(free.covers, grants), None)
-    if grant is None:
-        raise capacity.refusal(spec.name, grants[-1], f"card '{card.name}'", free)
-    siblings = [granted.grant for granted in draft.slices_on(card)]
-    return driver.seat(draft.host, card, grant, spec.name, siblings, claims.unavailable_functions(draft))
+    return cards.grant(draft, card, spec.name, grants) if card.offers else grants[0]
 
 
 def _parent(draft: Draft, spec: SliceSpec) -> Slice | None:
@@ -158,25 +151,19 @@ def _parent(draft: Draft, spec: SliceSpec) -> Slice | None:
 
 
 def _choose_card(draft: Draft, spec: SliceSpec, owner: str | None) -> Card:
-    def view(option: Option) -> Candidate:
-        return Candidate(spec.name, (), (option.card.name,), 0, 0, option.free.share / 10)
-
     if not draft.cards():
         raise NotFound("There is no card on this host. Make one with `vnpu card-create`.")
-    options, refused = card_choice.options(draft, spec, owner)
-    fits = list({option.card.name: option for option in reversed(options)}.values())[::-1]  # Each card's best.
-    scores = ranking.scored(draft, fits, view, refused)
-    if not scores:
-        raise ranking.refusal(f"slice '{spec.name}'", refused, "Ask for less, or delete a slice.")
-    strategy = draft.host.settings.strategy
-    criteria: list[Criterion[Option]] = [
-        Criterion("your rule's score", lambda option: scores[id(option)], -1),
-        Criterion(f"free share ({strategy})", lambda option: option.free.share / 10, ranking.strategy_sign(draft)),
-    ]
-    allowed = [option for option in fits if id(option) in scores]
-    best = ranking.best(draft, f"slice '{spec.name}'", allowed, view, criteria, refused)
-    draft.chosen_grants[spec.name] = best.grant
-    return draft.find(Card, best.card.name) or best.card
+    subject, (options, refused) = f"slice '{spec.name}'", cards.options(draft, spec, owner)
+    chosen = card_choice.choose(draft.host, subject, spec.name, [options], replace(draft.notes, refused=refused))
+    if chosen is None:
+        raise ranking.refusal(subject, refused, "Ask for less, or delete a slice.")
+    draft.chosen_grants[spec.name] = chosen[0].grant
+    return _settled(draft, chosen[0].card)
+
+
+def _settled(draft: Draft, card: Card) -> Card:
+    """Waits for a plan that is changing it."""
+    return draft.find(Card, card.name) or card
 
 
 def _check_functions(draft: Draft, card: Card, granted: Slice, beside: Collection[str], uuid: str) -> None:
@@ -187,8 +174,8 @@ def _check_functions(draft: Draft, card: Card, granted: Slice, beside: Collectio
 
     if not card.offers:
         return
-    holders = claims.domain_holders(draft, uuid) | claims.slice_holders(draft, is_its_own)
-    if obstacle := claims.obstacle(draft.host.topology, card, granted.attachment, holders, beside):
+    holders = devices.holders(draft, uuid, is_its_own)
+    if obstacle := devices.obstacle(draft.host.topology, card, granted.attachment, holders, beside):
         raise DoesNotFit(
             f"The slice '{granted.name}' cannot have the card {card.address}: {obstacle}. "
             "Free that, or choose another card."
@@ -203,7 +190,7 @@ def _check_leaf(draft: Draft, granted: Slice) -> None:
 def _check_changeable(draft: Draft, old: Slice, card: Card, spec: SliceSpec, owner: str | None) -> None:
     if old.owner != owner:
         # A spec may take back a slice of its own that was detached.
-        origin = draft.resource(key_of("slice", old.name)).origin
+        origin = draft.resources[key_of("slice", old.name)].origin
         if old.owner or origin is None or origin != draft.origin or not is_vm(owner):
             holder = f"belongs to the {describe(old.owner)}" if old.owner else "exists already"
             raise BadInput(f"The slice '{old.name}' {holder}. Choose another name, or delete it first.")

@@ -2,15 +2,13 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-from vnpu.model.belongings import Belongings
-from vnpu.model.driver import Driver
-from vnpu.model.host import Host
-from vnpu.model.plan import Plan, Resource, State
-from vnpu.model.records import Setup, Slice, Storage, Vm, key_of
-from vnpu.model.spec import VmSpec
-from vnpu.planner.draft import Draft
+from vnpu.planner._draft import Draft, planned
 from vnpu.planner.removal import keep_storage
 from vnpu.planner.slices import hand_over
+from vnpu.types.plan import Resource, State
+from vnpu.types.records import Setup, Slice, Storage, Vm, key_of
+from vnpu.types.spec import VmSpec
+from vnpu.types.storage import StorageInfo
 
 
 def leftovers(resources: Mapping[str, Resource]) -> list[Resource]:
@@ -30,23 +28,22 @@ def leftovers(resources: Mapping[str, Resource]) -> list[Resource]:
     return [resource for resource in resources.values() if resource.state == State.READY and is_left_over(resource)]
 
 
-def plan_tidy(host: Host, drivers: Mapping[str, Driver], keys: Collection[str]) -> Plan:
+@planned
+def plan_tidy(draft: Draft, keys: Collection[str]) -> None:
     """For those of `keys` that are still left over."""
-    draft = Draft(host, drivers)
-    for resource in (one for one in leftovers(host.resources) if one.key in keys):
+    for resource in (resource for resource in leftovers(draft.host.resources) if resource.key in keys):
         if isinstance(resource.record, Slice):
             hand_over(draft, resource.record, None)
         else:
             draft.remove(resource.key)
-    return draft.plan()
 
 
-def plan_orphans(host: Host, drivers: Mapping[str, Driver], gone: Iterable[Resource]) -> Plan:
+@planned
+def plan_orphans(draft: Draft, gone: Iterable[Resource]) -> None:
     """Free what VMs hold whose domains were removed behind vnpu's back. Their disks are kept."""
-    draft = Draft(host, drivers)
     for resource in gone:
         vm = resource.record
-        if host.resources.get(resource.key) != resource or not isinstance(vm, Vm):
+        if draft.host.resources.get(resource.key) != resource or not isinstance(vm, Vm):
             continue  # Another command has changed it since libvirt was asked.
         for granted in draft.slices_of(resource.key):
             if granted.lent:
@@ -57,5 +54,4 @@ def plan_orphans(host: Host, drivers: Mapping[str, Driver], gone: Iterable[Resou
             draft.remove(resource.key)
         else:
             # Not removed: its user may be about to define it again.
-            keep_storage(draft, draft.forget(resource.key), Belongings(), is_doomed=False)
-    return draft.plan()
+            keep_storage(draft, draft.forget(resource.key), StorageInfo(), is_doomed=False)

@@ -2,36 +2,49 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
-from vnpu.model.domain import Domain, Facts, Fitting
-from vnpu.model.errors import BadInput, NotFound, VnpuError
-from vnpu.model.placement import Cpus, Placement
-from vnpu.model.plan import Preview
-from vnpu.model.records import Slice, Vm, describe, key_of
-from vnpu.model.spec import Tuning, VmSpec
-from vnpu.model.units import format_cpus
-from vnpu.planner import claims, pools
-from vnpu.planner.claims import Claims
-from vnpu.planner.draft import Draft
-from vnpu.planner.request import make_request
+from vnpu.allocation import claims, pools
+from vnpu.allocation.claims import Claims
+from vnpu.allocation.request import make_request
+from vnpu.libvirt.domxml import edit, facts
+from vnpu.planner._draft import Draft, planned
+from vnpu.planner.completion import finish
+from vnpu.planner.domain_config import check_balloon
 from vnpu.planner.slices import hand_over
 from vnpu.planner.transport import settle_lent
-from vnpu.planner.vm_fitting import check_balloon
 from vnpu.planner.vms import base_facts, put_vm
-from vnpu.render import edit, facts
+from vnpu.types.domain import Domain, DomainConfig, Facts
+from vnpu.types.errors import BadInput, NotFound, VnpuError
+from vnpu.types.host import Host
+from vnpu.types.placement import Cpus, Placement
+from vnpu.types.plan import Plan, Preview
+from vnpu.types.records import Slice, Vm, describe, key_of
+from vnpu.types.spec import Tuning, VmSpec
+from vnpu.types.units import format_cpus
+
+P = ParamSpec("P")
 
 
-def look_up(draft: Draft, name: str) -> tuple[Domain, Vm | None]:
-    domain = draft.host.hypervisor.domain(name)
-    if domain is None:
-        raise NotFound(f"There is no VM '{name}' at {draft.host.hypervisor.uri}. See `vnpu list --all`.")
-    known = [vm.name for vm in draft.records(Vm) if vm.uuid == domain.uuid]
-    return domain, draft.find(Vm, known[0]) if known else None
+def _finishing(decide: Callable[Concatenate[Draft, P], None]) -> Callable[Concatenate[Host, P], Plan]:
+    def decide_and_finish(draft: Draft, /, *arguments: P.args, **options: P.kwargs) -> None:
+        decide(draft, *arguments, **options)
+        finish(draft)
+
+    return planned(decide_and_finish)
 
 
-def attach(draft: Draft, name: str, slice_name: str, repin: bool, transport: str | None = None) -> None:
-    (domain, vm), granted = look_up(draft, name), draft.require(Slice, slice_name)
+def _look_up(draft: Draft, name: str) -> tuple[Domain, Vm | None]:
+    domain, vm = draft.require_domain(name)
+    return domain, vm and draft.find(Vm, vm.name)
+
+
+@_finishing
+def attach(
+    draft: Draft, name: str, slice_name: str, repin: bool = False, transport: str | None = None, explain: bool = False
+) -> None:
+    draft.notes.explanation = [] if explain else None
+    (domain, vm), granted = _look_up(draft, name), draft.require(Slice, slice_name)
     key = key_of("vm", vm.name if vm else domain.name)
     if granted.owner not in (None, key):
         raise VnpuError(f"The slice '{slice_name}' belongs to the {describe(granted.owner or '')}. Detach it first.")
@@ -41,15 +54,16 @@ def attach(draft: Draft, name: str, slice_name: str, repin: bool, transport: str
     elif transport not in (None, granted.attachment.kind):
         raise VnpuError(f"The slice '{slice_name}' is attached by {granted.attachment.kind}. Detach it first.")
     if repin:
-        place_anew(draft, name)
+        _place_anew(draft, name)
     elif vm is None:
         put_vm(draft, VmSpec.untouched(domain.name))
     else:
-        _revise(draft, vm)
+        draft.update(vm)
 
 
+@_finishing
 def detach(draft: Draft, name: str, slice_name: str) -> None:
-    (domain, vm), granted = look_up(draft, name), draft.require(Slice, slice_name)
+    (domain, vm), granted = _look_up(draft, name), draft.require(Slice, slice_name)
     if vm is None or granted.owner != key_of("vm", vm.name):
         raise NotFound(f"The VM '{domain.name}' does not have the slice '{slice_name}'. See `vnpu slice-list`.")
     for container in vm.spec.containers:
@@ -57,22 +71,29 @@ def detach(draft: Draft, name: str, slice_name: str) -> None:
             raise VnpuError(f"The container '{container.name}' runs on '{slice_name}'. Prune it from its spec first.")
     hand_over(draft, granted, None)
     spec = replace(vm.spec, slices=tuple(wanted for wanted in vm.spec.slices if wanted.name != slice_name))
-    _revise(draft, replace(vm, spec=spec))
+    draft.update(replace(vm, spec=spec))
 
 
+@_finishing
 def release(draft: Draft, name: str) -> None:
     """Take every edit of vnpu's out of someone else's domain. Its slices are kept, and become free."""
-    _, vm = look_up(draft, name)
+    _, vm = _look_up(draft, name)
     if vm is None or not vm.spec.existing:
         raise BadInput(f"vnpu has {'created' if vm else 'not edited'} the VM '{name}', so there is nothing to undo.")
     for granted in draft.slices_of(key_of("vm", vm.name)):
         hand_over(draft, draft.require(Slice, granted.name), None)
-    _revise(draft, replace(vm, spec=VmSpec.untouched(vm.name), placement=None))
+    draft.update(replace(vm, spec=VmSpec.untouched(vm.name), placement=None))
 
 
-def place_anew(draft: Draft, name: str) -> None:
+@_finishing
+def mend(draft: Draft, name: str, explain: bool = False) -> None:
+    draft.notes.explanation = [] if explain else None
+    _place_anew(draft, name)
+
+
+def _place_anew(draft: Draft, name: str) -> None:
     """Someone else's domain keeps the policy that its pins imply, and the shape that its guest knows."""
-    domain, vm = look_up(draft, name)
+    domain, vm = _look_up(draft, name)
     spec = vm.spec if vm else VmSpec.untouched(domain.name)
     if vm is None or vm.placement is None:
         now = domain.facts[0]
@@ -83,23 +104,24 @@ def place_anew(draft: Draft, name: str) -> None:
     put_vm(draft, spec, place_anew=True)
 
 
-def pin(draft: Draft, name: str, vcpu: int, cpus: Cpus) -> Fitting | None:
-    """Like each function below, it returns the change if the domain's pins are not the ledger's to keep."""
-    domain, vm = look_up(draft, name)
+@_finishing
+def pin(draft: Draft, name: str, vcpu: int, cpus: Cpus) -> None:
+    domain, vm = _look_up(draft, name)
     if vcpu >= (count := domain.facts[0].max_vcpus):
         raise BadInput(f"The VM '{name}' has vCPUs 0-{count - 1}, and no vCPU {vcpu}.")
     _claims(draft, domain, vm).check_free(cpus)
     if vm is None or vm.placement is None:
-        return Fitting(pins={vcpu: cpus})
+        return _edit_directly(draft, domain, DomainConfig(pins={vcpu: cpus}))
     pins = tuple(cpus if number == vcpu else old for number, old in enumerate(vm.placement.pins))
     idle = tuple(cpu for cpu in vm.placement.idle if cpu not in cpus)
-    _revise(draft, replace(vm, placement=replace(vm.placement, pins=pins, idle=idle)))
+    draft.update(replace(vm, placement=replace(vm.placement, pins=pins, idle=idle)))
     return None
 
 
-def set_vcpus(draft: Draft, name: str, count: int) -> Fitting | None:
-    domain, vm = look_up(draft, name)
-    if count > (maximum := min(one.max_vcpus for one in domain.facts)):
+@_finishing
+def set_vcpus(draft: Draft, name: str, count: int) -> None:
+    domain, vm = _look_up(draft, name)
+    if count > (maximum := min(facts.max_vcpus for facts in domain.facts)):
         raise BadInput(
             f"The VM '{name}' can have {maximum} vCPUs at most. Raise `max_vcpus` in its spec, or its maximum with "
             "`virsh setvcpus --maximum --config`, and start it again."
@@ -108,8 +130,8 @@ def set_vcpus(draft: Draft, name: str, count: int) -> Fitting | None:
     if vm is not None and vm.placement is not None:
         spec = replace(vm.spec, vcpus=count, max_vcpus=maximum)
         request = make_request(spec, base_facts(spec, domain))
-        _revise(
-            draft, replace(vm, spec=spec, placement=pools.resized(draft.host.topology, others, request, vm.placement))
+        draft.update(
+            replace(vm, spec=spec, placement=pools.resized(draft.host.topology, others, request, vm.placement))
         )
         return None
     now = domain.facts[0]
@@ -117,40 +139,39 @@ def set_vcpus(draft: Draft, name: str, count: int) -> Fitting | None:
     request = make_request(VmSpec(name, count, max_vcpus=now.max_vcpus, cpu_policy=policy), now)
     pins = pools.resized(draft.host.topology, others, request, _as_placement(draft, now)).pins
     new = {vcpu: cpus for vcpu, cpus in enumerate(pins) if cpus and vcpu not in now.pins}
-    return Fitting(enabled=request.enabled, pins=new)
+    return _edit_directly(draft, domain, DomainConfig(enabled=request.enabled, pins=new))
 
 
-def set_memory(draft: Draft, name: str, size: int) -> Fitting | None:
-    return _setting(
-        draft, name, lambda now: check_balloon(name, replace(now, current_memory=size)), current_memory=size
-    )
+@_finishing
+def set_memory(draft: Draft, name: str, size: int) -> None:
+    _setting(draft, name, lambda now: check_balloon(name, replace(now, current_memory=size)), current_memory=size)
 
 
-def set_share(draft: Draft, name: str, share: int) -> Fitting | None:
-    return _setting(draft, name, lambda _: None, cpu_share=share)
+@_finishing
+def set_share(draft: Draft, name: str, share: int) -> None:
+    _setting(draft, name, lambda _: None, cpu_share=share)
 
 
-def _setting(draft: Draft, name: str, check: Callable[[Facts], None], **change: Any) -> Fitting | None:
-    domain, vm = look_up(draft, name)
+def _setting(draft: Draft, name: str, check: Callable[[Facts], None], **change: Any) -> None:
+    domain, vm = _look_up(draft, name)
     for now in domain.facts:
         make_request(VmSpec(name, **change), now)
         check(now)
     if vm is None or vm.placement is None:
-        return Fitting(**change)
-    _revise(draft, replace(vm, spec=replace(vm.spec, **change)))
+        return _edit_directly(draft, domain, DomainConfig(**change))
+    draft.update(replace(vm, spec=replace(vm.spec, **change)))
     return None
 
 
-def preview_direct(draft: Draft, name: str, fitting: Fitting) -> None:
-    domain, _ = look_up(draft, name)
-    after = edit.retune(domain.xml, fitting)
+def _edit_directly(draft: Draft, domain: Domain, config: DomainConfig) -> None:
+    """For a domain whose pins and sizes are not the ledger's to keep."""
+    after = edit.retune(domain.xml, config)
     if domain.running and not domain.facts[-1].can_become(facts.read(after)):
-        draft.warnings.append(f"The VM '{name}' runs with another shape, so this applies at its next start.")
+        draft.notes.warnings.append(
+            f"The VM '{domain.name}' runs with another shape, so this applies at its next start."
+        )
     draft.previews.append(Preview(domain.name, domain.xml, after))
-
-
-def _revise(draft: Draft, vm: Vm) -> None:
-    draft.revise(replace(draft.resource(key_of("vm", vm.name)), record=vm))
+    draft.direct_edits[domain.uuid] = config
 
 
 def _claims(draft: Draft, domain: Domain, vm: Vm | None) -> Claims:

@@ -1,4 +1,4 @@
-"""A VM's slices, its place, and the steps that make it. `vm_fitting` completes them once all is placed."""
+"""A VM's slices, its place, and the steps that make it. `domain_config` completes them once all is placed."""
 
 import itertools
 import uuid
@@ -6,28 +6,32 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from vnpu.model import vm_files
-from vnpu.model.codec import to_plain
-from vnpu.model.domain import Domain, Facts
-from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady
-from vnpu.model.host import Host
-from vnpu.model.placement import Placement
-from vnpu.model.plan import Resource, Step
-from vnpu.model.records import Card, Grant, Storage, Vm, key_of
-from vnpu.model.spec import SliceSpec, Tuning, VmSpec
-from vnpu.model.transports import VFIO_USER
-from vnpu.model.units import WHOLE, format_size
-from vnpu.planner import firmware, pools, transport
-from vnpu.planner.capacity import refusal
-from vnpu.planner.claims import Claims, cards_in
-from vnpu.planner.draft import Draft
-from vnpu.planner.free import Free
+from vnpu.allocation import devices, pools
+from vnpu.allocation.claims import Claims, host_memory_of
+from vnpu.allocation.free import check_children
+from vnpu.allocation.request import Request, make_request
+from vnpu.allocation.vm_placement import Placer
+from vnpu.libvirt.booting import SetUpGuest
+from vnpu.libvirt.domxml import edit, facts
+from vnpu.libvirt.domxml.skeleton import skeleton
+from vnpu.libvirt.payload import PackPayload
+from vnpu.libvirt.seed import Seed
+from vnpu.libvirt.steps import DefineDomain, EditDomain, StartDomain, folder_of
+from vnpu.libvirt.vm_folder import MakeDisk
+from vnpu.planner import firmware, transport
+from vnpu.planner._draft import Draft
 from vnpu.planner.ownership import vm_of
-from vnpu.planner.placement import Placer
-from vnpu.planner.request import Request, make_request
 from vnpu.planner.slices import put_slice, settled_card
-from vnpu.render import edit, facts
-from vnpu.render.skeleton import skeleton
+from vnpu.types import vm_files
+from vnpu.types.domain import Domain, Facts
+from vnpu.types.errors import BadInput, NotFound, NotReady
+from vnpu.types.host import Host
+from vnpu.types.placement import Placement
+from vnpu.types.plan import Resource, Step
+from vnpu.types.records import Card, Grant, Storage, Vm, key_of
+from vnpu.types.spec import SliceSpec, Tuning, VmSpec
+from vnpu.types.transports import VFIO_USER
+from vnpu.types.units import WHOLE
 
 BOOT_FILES = ("image", "kernel", "initrd")
 
@@ -37,23 +41,19 @@ def put_vm(draft: Draft, spec: VmSpec, prune: bool = False, place_anew: bool = F
     earlier = draft.earlier(key)
     old = draft.find(Vm, spec.name) or (vm_of(earlier) if earlier else None)
     was_removed = earlier is not None and isinstance(earlier.record, Storage)
-    for kind, items in (("slices", spec.slices), ("containers", spec.containers)):
-        if len({item.name for item in items}) < len(items):
-            raise BadInput(f"The VM '{spec.name}' names one of its {kind} twice. Give each its own name.")
     if old is not None and not prune and not was_removed:
         spec = _keeping_unnamed(old.spec, spec)
     domain = _checked_domain(host, spec, old)
     identity = domain.uuid if domain else old.uuid if old else _new_uuid(draft, spec.name)
     base = base_facts(spec, domain)
     request = make_request(spec, base)
-    if spec.memory and host.topology.memory and spec.memory > host.topology.memory:
-        sizes = format_size(spec.memory), format_size(host.topology.memory)
-        raise DoesNotFit(f"The VM '{spec.name}' asks for {sizes[0]}, and the host has {sizes[1]}. Ask for less.")
     open_slices = _put_settled_slices(draft, spec, identity, base)
-    grows = old is not None and any(key_of("slice", one.name) not in host.resources for one in spec.slices)
+    grows = old is not None and any(key_of("slice", wanted.name) not in host.resources for wanted in spec.slices)
     anew = place_anew or (grows and not (domain and domain.running))
     claims = Claims(draft, key, identity)
-    placer = Placer(draft, claims, request, _cards_of(draft, key, base), open_slices)
+    if request.tuning.page_size in (None, "small") and not any(cell.page_size for cell in request.cells):
+        claims.check_memory(request.memory)
+    placer = Placer(draft, claims, request, _cards_of(draft, key, base), open_slices, draft.notes)
     placement = None if old is None or anew else _kept(host, claims, old, spec, request)
     if placement is not None:
         fit = placer.near(placement.nodes)
@@ -66,7 +66,7 @@ def put_vm(draft: Draft, spec: VmSpec, prune: bool = False, place_anew: bool = F
         draft.chosen_grants[wanted.name] = option.grant
         put_slice(draft, replace(wanted, card=option.card.name), key, uuid=identity)
     check_containers(draft, spec)
-    draft.warnings += [
+    draft.notes.warnings += [
         f"The container '{container.name}' gets a copy of {volume.source}: what it writes stays in the VM."
         for container in spec.containers
         for volume in container.volumes
@@ -76,6 +76,7 @@ def put_vm(draft: Draft, spec: VmSpec, prune: bool = False, place_anew: bool = F
         spec = firmware.settle(draft, _settled(draft, spec, old), old)
     spec = transport.settle(draft, spec, old, domain)
     vm = Vm(spec.name, spec, host.hypervisor.uri, identity, placement)
+    claims.check_memory(host_memory_of(vm))  # With `any` size of page, this is known only now.
     if old is not None:
         vm = replace(vm, volumes=vm_files.inherited_volumes(spec, old.spec, old.volumes))
     draft.put(Resource(vm, _steps(draft, vm, earlier)))
@@ -94,15 +95,15 @@ def _variants(name: str) -> Iterator[str]:
 def _new_uuid(draft: Draft, name: str) -> str:
     host = draft.host
     taken = {vm.uuid for vm in map(vm_of, host.resources.values()) if vm} | {
-        one.uuid for one in host.hypervisor.domains
+        domain.uuid for domain in host.hypervisor.domains
     }
-    drawn = (str(uuid.uuid5(uuid.NAMESPACE_URL, f"vnpu:{host.layout.state}:{one}")) for one in _variants(name))
-    return next(one for one in drawn if one not in taken)
+    drawn = (str(uuid.uuid5(uuid.NAMESPACE_URL, f"vnpu:{host.layout.state}:{variant}")) for variant in _variants(name))
+    return next(uuid for uuid in drawn if uuid not in taken)
 
 
 def _folder(draft: Draft, name: str, earlier: Resource | None) -> Path:
     if earlier is not None:
-        return Path(earlier.steps[0].args["folder"])
+        return folder_of(earlier)
     folders = map(draft.host.layout.vm_folder, _variants(name))
     return next(folder for folder in folders if folder.name not in draft.host.vm_folders)
 
@@ -145,7 +146,9 @@ def _put_settled_slices(draft: Draft, spec: VmSpec, identity: str, base: Facts |
     cards = [settled_card(draft, wanted) for wanted in spec.slices]
     beside = {*(card.address for card in cards if card and card.address), *(base.hostdevs if base else ())}
     functions = draft.host.topology.functions
-    beside |= {f.address for one in beside & set(functions) for f in draft.host.topology.companions_of(functions[one])}
+    beside |= {
+        f.address for address in beside & set(functions) for f in draft.host.topology.companions_of(functions[address])
+    }
     for wanted, card in zip(spec.slices, cards, strict=True):
         if card is not None:
             put_slice(draft, wanted, key_of("vm", spec.name), beside, identity)
@@ -154,13 +157,13 @@ def _put_settled_slices(draft: Draft, spec: VmSpec, identity: str, base: Facts |
 
 def _cards_of(draft: Draft, key: str, base: Facts | None) -> list[Card]:
     held = [draft.card(granted.card) for granted in draft.slices_of(key)]
-    held += cards_in(draft, base) if base else []
+    held += devices.cards_in(draft, base) if base else []
     return list({card.name: card for card in held if card}.values())
 
 
 def _kept(host: Host, claims: Claims, old: Vm, spec: VmSpec, request: Request) -> Placement | None:
     """A VM stays where it is until what it asks for changes."""
-    asked = [(one.memory, one.cpu_policy, one.tuning, one.pins == "keep") for one in (old.spec, spec)]
+    asked = [(vm.memory, vm.cpu_policy, vm.tuning, vm.pins == "keep") for vm in (old.spec, spec)]
     if old.placement is None or asked[0] != asked[1] or len(old.placement.pins) != request.max_vcpus:
         return None
     return pools.resized(host.topology, claims, request, old.placement)
@@ -169,7 +172,7 @@ def _kept(host: Host, claims: Claims, old: Vm, spec: VmSpec, request: Request) -
 def _keeps_pins(draft: Draft, spec: VmSpec, base: Facts) -> bool:
     keeps = spec.pins == "keep" or (spec.pins == "auto" and base.is_placed)
     if keeps and (spec.cpu_policy != "shared" or spec.tuning != Tuning()):
-        draft.warnings.append(
+        draft.notes.warnings.append(
             f"The domain '{spec.name}' keeps its own pins and memory placement, so its cpu_policy and properties "
             "have no effect. To replace them, set `pins: replace`."
         )
@@ -184,7 +187,7 @@ def _settled(draft: Draft, spec: VmSpec, old: Vm | None) -> VmSpec:
         raise NotReady(f"vnpu cannot make VMs on {arch}. Use an x86-64 or aarch64 host, or `existing: true`.")
     if arch == "aarch64" and (spec.max_vcpus or 0) > (spec.vcpus or 1):
         raise BadInput(f"QEMU cannot hot-plug vCPUs on aarch64. Leave `max_vcpus` out of the VM '{spec.name}'.")
-    are_vnpus = [one.attachment.is_vnpu for one in draft.slices_of(key_of("vm", spec.name)) if not one.lent]
+    are_vnpus = [granted.attachment.is_vnpu for granted in draft.slices_of(key_of("vm", spec.name)) if not granted.lent]
     # Behind an IOMMU the guest can use vfio-pci, which gives it the vNPU's interrupt. A real card would be slowed.
     iommu = spec.iommu and arch == "x86_64" and all(are_vnpus) and bool(are_vnpus or (old and old.spec.iommu))
     has_work = bool(any(are_vnpus) or spec.files or spec.containers or spec.cloud_init or (old and old.spec.agent))
@@ -195,37 +198,29 @@ def _settled(draft: Draft, spec: VmSpec, old: Vm | None) -> VmSpec:
 
 
 def _steps(draft: Draft, vm: Vm, earlier: Resource | None) -> tuple[Step, ...]:
-    host, spec, domain = draft.host, vm.spec, {"uri": vm.uri, "uuid": vm.uuid}
+    hypervisor, spec = draft.host.hypervisor, vm.spec
     if spec.existing:
-        return (Step("vm.edit", {**domain, "skeleton": None}),)
-    path = _folder(draft, vm.name, earlier)
-    folder = {"folder": str(path), "owner": list(host.hypervisor.qemu_user)}
-    inner, copies = vm_files.guest_spec(spec, vm.volumes)
-    plain = {key: value for key, value in to_plain(inner).items() if key != "former_origins"}
-    order = {"copies": to_plain(copies), "spec": plain} if spec.agent else None
-    # A change of transport packs the payload again, whose guest package may be older than that transport.
-    needs = {"transport": VFIO_USER} if spec.transport == VFIO_USER else {}
-    # Keys that have no value are left out, so that the steps of a VM from an earlier release stay as they are.
-    size = {"size": spec.disk} | domain if spec.disk else {}
-    is_inherited = earlier is not None and (
-        earlier.key != key_of("vm", vm.name) or "inherited" in earlier.steps[0].args
-    )
-    inherited = {"inherited": True} if is_inherited else {}
-    about = {"name": vm.name, "uuid": vm.uuid, "macs": vm_files.macs(spec, vm.uuid)}
-    seed = {"seed": about | to_plain(spec.cloud_init)} if spec.cloud_init else {}
+        return (EditDomain(vm.uri, vm.uuid),)
+    folder, owner = _folder(draft, vm.name, earlier), hypervisor.qemu_user
+    disk = earlier and earlier.step(MakeDisk)
+    inherited = earlier is not None and (earlier.key != key_of("vm", vm.name) or bool(disk and disk.inherited))
+    seed = Seed(vm.name, vm.uuid, vm_files.macs(spec, vm.uuid), spec.cloud_init) if spec.cloud_init else None
+    items = vm_files.items(spec) if spec.agent else None
+    order = vm_files.guest_order(spec, vm.volumes) if spec.agent else None
+    text = skeleton(spec, vm.uuid, folder, hypervisor.relabels)
     return (
-        Step("vm.disk", folder | size | inherited | {name: getattr(spec, name) for name in BOOT_FILES}),
-        Step("vm.payload", folder | needs | seed | {"cargo": to_plain(vm_files.cargo(spec)) if spec.agent else None}),
-        Step("vm.define", domain | inherited | {"skeleton": skeleton(spec, vm.uuid, path, host.hypervisor.relabels)}),
-        Step("vm.start", domain | {"start": spec.start}),
-        Step("vm.guest", domain | {"order": order, "folder": str(path)} | ({"cloud_init": True} if seed else {})),
+        MakeDisk(vm.uri, vm.uuid, folder, owner, spec.image, spec.kernel, spec.initrd, spec.disk, inherited),
+        PackPayload(folder, owner, items, seed, spec.transport == VFIO_USER),
+        DefineDomain(vm.uri, vm.uuid, skeleton=text, inherited=inherited),
+        StartDomain(vm.uri, vm.uuid, spec.start),
+        SetUpGuest(vm.uri, vm.uuid, folder, order, seed is not None),
     )
 
 
 def check_containers(draft: Draft, spec: VmSpec) -> None:
     """The guest would refuse these too, but only after a boot."""
     held = {granted.name: granted for granted in draft.slices_of(key_of("vm", spec.name))}
-    cut: dict[str, list[Grant]] = {name: [] for name in held}
+    cut: dict[str, dict[str, Grant]] = {name: {} for name in held}
     for container in spec.containers:
         if container.slice is None:
             continue
@@ -242,8 +237,7 @@ def check_containers(draft: Draft, spec: VmSpec) -> None:
         if card.offers and wanted == SliceSpec(wanted.name, parent=parent.name):
             grant = replace(parent.grant, share=WHOLE)
         else:
-            grant = draft.drivers[card.driver].carve(card, wanted, parent.grant.memory, "container/")[0]
-        free = Free.left_of(parent.grant.memory, cut[parent.name])
-        if not free.covers(grant):
-            raise refusal(container.slice.name, grant, f"slice '{parent.name}'", free)
-        cut[parent.name].append(grant)
+            grant = draft.host.drivers[card.driver].carve(card, wanted, parent.grant.memory, "container/")[0]
+        cut[parent.name][wanted.name] = grant
+    for name, children in cut.items():
+        check_children(f"slice '{name}'", held[name].grant.memory, children)

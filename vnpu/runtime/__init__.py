@@ -5,20 +5,10 @@ from vnpu.runtime import InferenceSession
 outputs = InferenceSession("model.onnx").run(None, {"x": x})
 """
 
-from vnpu.model.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
 from vnpu.runtime.query import slice_info
 from vnpu.runtime.replica import DeviceTensor
 from vnpu.runtime.session import InferenceSession, ModelMetadata, NodeArg
+from vnpu.types.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
 
-__all__ = [
-    "BadInput",
-    "DeviceTensor",
-    "DoesNotFit",
-    "InferenceSession",
-    "ModelMetadata",
-    "NodeArg",
-    "NotFound",
-    "NotReady",
-    "VnpuError",
-    "slice_info",
-]
+__all__ = ["DeviceTensor", "InferenceSession", "ModelMetadata", "NodeArg", "slice_info"]
+__all__ += ["BadInput", "DoesNotFit", "NotFound", "NotReady", "VnpuError"]

@@ -9,13 +9,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from vnpu.model.errors import BadInput, NotFound, NotReady, VnpuError
+from vnpu.types.errors import BadInput, NotFound, NotReady, VnpuError
 from vnpu.wire.channel import Channel
 from vnpu.wire.documents import Document
 from vnpu.wire.messages import Receiver, Sender
 from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET
 
-_PATIENCE = 10.0  # Seconds to wait for a card's daemon that is starting again.
+_TIMEOUT = 10.0  # Seconds to wait for a card's daemon that is starting again.
 _HELLO_TIMEOUT = 60.0
 _SPIN = 0.0003
 
@@ -45,7 +45,7 @@ def _find_slice(choice: str) -> Path:
 
 
 def _connect(path: Path) -> Channel:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while True:
         try:
             return Channel.connect(path, _HELLO_TIMEOUT)

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from vnpu.model.errors import BadInput
+from vnpu.types.errors import BadInput
 from vnpu.wire.documents import Document
 
 # How protobuf writes the entry that names a tensor's external file: the key, then the value's length.

@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from vnpu.model.errors import BadInput, NotFound, NotReady
 from vnpu.runtime.connection import find_slices
+from vnpu.types.errors import BadInput, NotFound, NotReady
 from vnpu.wire import control
 from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET, STATE_FILE
 
@@ -38,11 +38,13 @@ def _folder_of(choice: str | None) -> tuple[Path, bool]:
     named = choice or os.environ.get("VNPU_SLICE")
     # `vnpu exec` gives paths, and the program knows only their names.
     given = [path for path in os.environ.get("VNPU_SLICE", "").split(",") if Path(path).parent.name == choice]
-    offered = [one for one in sorted(DEVICES_FOLDER.glob("*")) if not named or one.name == named]
-    real = [one for one in offered if not (one / SLICE_SOCKET).exists()]
+    offered = [path for path in sorted(DEVICES_FOLDER.glob("*")) if not named or path.name == named]
+    real = [path for path in offered if not (path / SLICE_SOCKET).exists()]
     folders = real if real and real == offered else [socket.parent for socket in find_slices(given or choice)]
     if len(folders) > 1:
-        raise BadInput(f"This program has several slices. Ask about one of: {', '.join(one.name for one in folders)}.")
+        raise BadInput(
+            f"This program has several slices. Ask about one of: {', '.join(path.name for path in folders)}."
+        )
     if not folders[0].exists():
         raise NotFound(f"There is no slice at {folders[0]}. It may have been deleted.")
     return folders[0], folders[0] in real

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vnpu.model.errors import DoesNotFit, NotFound, VnpuError
 from vnpu.runtime.connection import Connection
 from vnpu.runtime.model_source import ModelSource
+from vnpu.types.errors import DoesNotFit, NotFound, VnpuError
 from vnpu.wire import documents, tensors, values
 from vnpu.wire.documents import Document
 
@@ -92,10 +92,10 @@ class Replica:
                 with contextlib.suppress(VnpuError, OSError, MemoryError):
                     self._call(connection, {**self.source.request, "again": True}, self.source.read())
         return [
-            DeviceTensor(self, connection, one["handle"], one["shape"])
-            if "handle" in one
-            else tensors.with_true_type(values.unpack(one, part), one["dtype"])
-            for one, part in zip(reply["outputs"], data, strict=True)
+            DeviceTensor(self, connection, row["handle"], row["shape"])
+            if "handle" in row
+            else tensors.with_true_type(values.unpack(row, part), row["dtype"])
+            for row, part in zip(reply["outputs"], data, strict=True)
         ]
 
     def close(self) -> None:

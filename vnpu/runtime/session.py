@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vnpu.model.errors import BadInput, NotFound, VnpuError
 from vnpu.runtime.connection import find_slices
 from vnpu.runtime.model_source import ModelSource
 from vnpu.runtime.replica import DeviceTensor, Replica, home_of
+from vnpu.types.errors import BadInput, NotFound, VnpuError
 from vnpu.wire.documents import Document
 
 _NUMPY_NAMES = {"float": "float32", "string": "object"}

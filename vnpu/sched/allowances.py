@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vnpu.model.errors import BadInput
-from vnpu.model.records import Slice
-from vnpu.model.units import WHOLE
 from vnpu.sched.policies import POLICIES, Family, Member, Terms, rule_of
+from vnpu.types.errors import BadInput
+from vnpu.types.records import Slice
+from vnpu.types.units import WHOLE
 
 _LEAST = 1e-6  # For a weight or cap of 0, which a slice can have between two steps of a plan.
 
@@ -38,8 +38,8 @@ class Allowance(NamedTuple):
 
 
 def terms_of(policy: str, siblings: list[Node], places: int | None) -> list[Terms | None]:
-    members = tuple(Member(one.name, one.share / WHOLE, one.memory, one.priority) for one in siblings)
-    family = Family(members, sum(one.share for one in siblings) / WHOLE, places or len(siblings))
+    members = tuple(Member(node.name, node.share / WHOLE, node.memory, node.priority) for node in siblings)
+    family = Family(members, sum(node.share for node in siblings) / WHOLE, places or len(siblings))
     rule = rule_of(policy)
     try:
         return [_checked(rule(member, family)) for member in members]
@@ -56,7 +56,7 @@ def families(nodes: Iterable[Node], policy: str) -> Iterator[tuple[str | None, s
     while pending:
         parent, inherited = pending.pop()
         yield parent, inherited, children[parent]
-        pending += [(one.name, one.policy or inherited) for one in children[parent] if one.name in children]
+        pending += [(node.name, node.policy or inherited) for node in children[parent] if node.name in children]
 
 
 def allowances(nodes: Iterable[Node], policy: str, places: int) -> dict[str, Allowance | None]:
@@ -99,10 +99,10 @@ def broken_promises(nodes: Iterable[Node], card_policy: str) -> dict[str, str]:
 def _parts_when_all_are_busy(terms: list[Terms | None]) -> list[float]:
     parts, left = [0.0] * len(terms), 1.0
     for spare in (False, True):
-        tier = {index: one for index, one in enumerate(terms) if one and one.spare == spare}
-        total = sum(one.weight for one in tier.values()) or 1
-        for index, one in tier.items():
-            parts[index] = min(left * one.weight / total, one.cap)
+        tier = {index: own for index, own in enumerate(terms) if own and own.spare == spare}
+        total = sum(own.weight for own in tier.values()) or 1
+        for index, term in tier.items():
+            parts[index] = min(left * term.weight / total, term.cap)
         left = max(1 - sum(parts), 1 / WHOLE)
     return parts
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from vnpu.model import user_code
-from vnpu.model.errors import BadInput
+from vnpu.config import user_code
+from vnpu.types.errors import BadInput
 
 
 class Member(NamedTuple):
@@ -31,13 +31,13 @@ Rule = Callable[[Member, Family], Terms | None]
 
 # In the order of xGPU's numbers.
 POLICIES: dict[str, Rule] = {
-    "native": lambda one, family: None,
-    "fixed": lambda one, family: Terms(one.share, cap=one.share),
-    "average": lambda one, family: Terms(1, cap=1 / family.places),
-    "preemptive": lambda one, family: Terms(1),
-    "weighted-preemptive": lambda one, family: Terms(one.share, cap=one.share / (family.allocated or 1)),
-    "hybrid": lambda one, family: Terms(one.share, cap=one.share) if one.share else Terms(1, spare=True),
-    "weighted": lambda one, family: Terms(one.share),
+    "native": lambda member, family: None,
+    "fixed": lambda member, family: Terms(member.share, cap=member.share),
+    "average": lambda member, family: Terms(1, cap=1 / family.places),
+    "preemptive": lambda member, family: Terms(1),
+    "weighted-preemptive": lambda member, family: Terms(member.share, cap=member.share / (family.allocated or 1)),
+    "hybrid": lambda member, family: Terms(member.share, cap=member.share) if member.share else Terms(1, spare=True),
+    "weighted": lambda member, family: Terms(member.share),
 }
 _NUMBERED = {str(number): name for number, name in enumerate(POLICIES)}
 CHOICES = ", ".join(f"{name} ({number})" for number, name in _NUMBERED.items())

@@ -72,7 +72,8 @@ class Turns:
             if account.parent not in self.accounts:
                 return
             siblings = self._families[account.parent].members
-            has_work, launched = any(one.has_work for one in siblings), any(one.launched for one in siblings)
+            has_work = any(account.has_work for account in siblings)
+            launched = any(account.launched for account in siblings)
             account = self.accounts[account.parent]
 
     def settle(self, now: float, used: Mapping[str, float]) -> None:
@@ -88,44 +89,46 @@ class Turns:
 
     def _settle(self, family: _Family, elapsed: float, used: Mapping[str, float]) -> float:
         total = 0.0
-        for one in family.members:
-            own = used.get(one.name, 0.0)
-            if one.name in self._families:
-                own += self._settle(self._families[one.name], elapsed, used)
-            one.settle(elapsed, own, family.is_running and one is family.holder, family.went_first)
+        for account in family.members:
+            own = used.get(account.name, 0.0)
+            if account.name in self._families:
+                own += self._settle(self._families[account.name], elapsed, used)
+            account.settle(elapsed, own, family.is_running and account is family.holder, family.went_first)
             total += own
         family.turn_used += elapsed * family.is_running
         _level(family)
         return total
 
-    def _can_run(self, one: Account) -> bool:
-        return one.has_work and (one.launched or not one.repaid_in) and self._has_runnable_child(one)
+    def _can_run(self, account: Account) -> bool:
+        return account.has_work and (account.launched or not account.repaid_in) and self._has_runnable_child(account)
 
-    def _has_runnable_child(self, one: Account) -> bool:
-        return one.name not in self._families or any(map(self._can_run, self._families[one.name].members))
+    def _has_runnable_child(self, account: Account) -> bool:
+        return account.name not in self._families or any(map(self._can_run, self._families[account.name].members))
 
     def _decide(self, family: _Family, decision: Decision, is_running: bool, turn: _Turn) -> None:
         family.is_running = is_running
-        family.contenders = [one for one in family.members if one.allowance and one.has_work and self._can_run(one)]
+        family.contenders = [
+            member for member in family.members if member.allowance and member.has_work and self._can_run(member)
+        ]
         if is_running:
             turn = max(turn, self._pass_turn(family, decision))
-        for one in family.members:
-            has_turn = is_running and (one is family.holder or one.allowance is None)
-            has_turn = has_turn and (turn == _Turn.OPEN or one.launched)
-            if one.repaid_in:
-                decision.pause = min(decision.pause, max(one.repaid_in, QUANTUM if family.holder else SAFE_TURN))
-            if not has_turn and _has_overdrawn(one, family):
-                self._suspend(one)
-                decision.pause = min(decision.pause, AUDIT if one.repaid_in else QUANTUM)
-            elif one.name in self._families:
-                self._decide(self._families[one.name], decision, has_turn, turn)
-            elif has_turn or not one.has_work:
-                decision.running.add(one.name)
-                if one.launched and turn == _Turn.PREEMPTED:
-                    decision.in_the_way.add(one.name)
+        for account in family.members:
+            has_turn = is_running and (account is family.holder or account.allowance is None)
+            has_turn = has_turn and (turn == _Turn.OPEN or account.launched)
+            if account.repaid_in:
+                decision.pause = min(decision.pause, max(account.repaid_in, QUANTUM if family.holder else SAFE_TURN))
+            if not has_turn and _has_overdrawn(account, family):
+                self._suspend(account)
+                decision.pause = min(decision.pause, AUDIT if account.repaid_in else QUANTUM)
+            elif account.name in self._families:
+                self._decide(self._families[account.name], decision, has_turn, turn)
+            elif has_turn or not account.has_work:
+                decision.running.add(account.name)
+                if account.launched and turn == _Turn.PREEMPTED:
+                    decision.in_the_way.add(account.name)
 
     def _pass_turn(self, family: _Family, decision: Decision) -> _Turn:
-        holder, best = family.holder, min(family.contenders, key=lambda one: one.rank, default=None)
+        holder, best = family.holder, min(family.contenders, key=lambda account: account.rank, default=None)
         if best is None:
             family.holder = None
             return _Turn.OPEN
@@ -142,27 +145,30 @@ class Turns:
             decision.pause = min(decision.pause, family.turn_length - family.turn_used)
         return _Turn.OPEN
 
-    def _suspend(self, one: Account) -> None:
-        if one.name in self._families:
-            self._families[one.name].is_running = False
-            for child in self._families[one.name].members:
+    def _suspend(self, account: Account) -> None:
+        if account.name in self._families:
+            self._families[account.name].is_running = False
+            for child in self._families[account.name].members:
                 self._suspend(child)
 
 
-def _has_overdrawn(one: Account, family: _Family) -> bool:
+def _has_overdrawn(account: Account, family: _Family) -> bool:
     """By more than a turn explains. It would have to wait if it had work, so it is stopped even if it claims none."""
-    return one.credit < -QUANTUM or (one.lead > 2 * QUANTUM and bool(family.contenders) and not one.is_urgent)
+    return account.credit < -QUANTUM or (
+        account.lead > 2 * QUANTUM and bool(family.contenders) and not account.is_urgent
+    )
 
 
 def _level(family: _Family) -> None:
     """Measure leads from the contender that is furthest behind. Resting earns no more than a turn."""
     for spare in (False, True):
-        tier = [(one, one.allowance.weight) for one in family.members if one.allowance and one.allowance.spare == spare]
+        allowed = [(member, member.allowance) for member in family.members if member.allowance]
+        tier = [(member, allowance.weight) for member, allowance in allowed if allowance.spare == spare]
         contending = set(family.contenders)
-        passed = min((one.lead / weight for one, weight in tier if one in contending), default=None)
-        has_rivals = any(one.allowance and one.allowance.spare <= spare for one in contending)
-        for one, weight in tier:
+        passed = min((rival.lead / weight for rival, weight in tier if rival in contending), default=None)
+        has_rivals = any(rival.allowance and rival.allowance.spare <= spare for rival in contending)
+        for account, weight in tier:
             if passed is not None:
-                one.lead = max(one.lead - max(passed, 0.0) * weight, -QUANTUM)
-            elif not has_rivals and not one.has_work:
-                one.lead = min(one.lead, 0.0)  # It took the time from nobody.
+                account.lead = max(account.lead - max(passed, 0.0) * weight, -QUANTUM)
+            elif not has_rivals and not account.has_work:
+                account.lead = min(account.lead, 0.0)  # It took the time from nobody.

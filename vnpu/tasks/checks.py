@@ -4,10 +4,10 @@ import os
 import re
 import shutil
 
-from vnpu.model.errors import BadInput
-from vnpu.model.units import MIB, WHOLE, parse_name
-from vnpu.runtimes import podman
+from vnpu.containers import podman
 from vnpu.tasks.task import STRATEGIES, Need, Request
+from vnpu.types.errors import BadInput
+from vnpu.types.units import MIB, WHOLE, parse_name
 
 MOST_SLICES = 16  # The search for their cards is complete, and so grows fast.
 MOST_PRIORITY = 1000

@@ -14,21 +14,20 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from vnpu.host import daemons
-from vnpu.host.loop import Loop
 from vnpu.ledger.store import Ledger
+from vnpu.linux import daemons
+from vnpu.linux.loop import Loop
 from vnpu.logs import writing
+from vnpu.logs.events import announce
 from vnpu.manager import Manager
 from vnpu.manager.target import Target
-from vnpu.model.errors import NotReady, VnpuError
-from vnpu.model.events import announce
-from vnpu.runtimes import domains
 from vnpu.tasks import queue, runs
 from vnpu.tasks.conditions import Conditions
 from vnpu.tasks.keeper import Outcome
 from vnpu.tasks.runs import Run
 from vnpu.tasks.store import Store
 from vnpu.tasks.task import CANCELLED, FAILED, FINISHED, ORIGIN_PREFIX, RUNNING, WAITING, Task
+from vnpu.types.errors import NotReady, VnpuError
 
 log = logging.getLogger(__name__)
 ENDED_KEPT = 1000
@@ -63,7 +62,7 @@ def make_room_for(target: Target, conditions: Conditions, tasks: Collection[Task
         *_, settings, _uri, _end = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
         if settings == own and Conditions.of(pid).allows(conditions):
             return
-    for task in (one for one in tasks if one.state == WAITING):
+    for task in (task for task in tasks if task.state == WAITING):
         theirs = task.request.conditions
         if settings != own:
             raise NotReady(
@@ -81,17 +80,14 @@ def make_room_for(target: Target, conditions: Conditions, tasks: Collection[Task
 def leftovers(ledger: Ledger, running: Collection[Task]) -> list[str]:
     """The keys of the slices that were made for any other task."""
     origins = {task.origin for task in running}
-    made = (one for one in ledger.resources().values() if (one.origin or "").startswith(ORIGIN_PREFIX))
-    return [one.key for one in made if one.origin not in origins]
+    made = (resource for resource in ledger.resources().values() if (resource.origin or "").startswith(ORIGIN_PREFIX))
+    return [resource.key for resource in made if resource.origin not in origins]
 
 
 def announce_end(task: Task) -> None:
     message = f"The task '{task.name}' {'was cancelled' if task.state == CANCELLED else task.state}."
-    subject: dict[str, Any] = {
-        "exit_code": task.exit_code,
-        "slices": [held.name for held in task.slices],
-        "cards": task.cards,
-    }
+    slices = [held.name for held in task.slices]
+    subject: dict[str, Any] = {"exit_code": task.exit_code, "slices": slices, "cards": task.cards}
     announce(log, f"task-{task.state}", " ".join(filter(None, (message, task.reason))), task=task.name, **subject)
 
 
@@ -112,10 +108,8 @@ class _Daemon:
         if now == self._seen and time.monotonic() < self._due:
             return
         self._seen = now
-        manager = self._target.manager(recover=False)  # A new one, since each reads the machine and settings once.
-        with contextlib.closing(manager.ledger):
+        with self._target.session(recover=False) as manager:
             self._round(manager)
-        domains.connection.cache_clear()  # libvirt may be restarted before the next.
         self._due = time.monotonic() + _RETRY
         if not self._store.has_open_tasks():
             raise _Empty
@@ -178,7 +172,9 @@ class _Daemon:
             self._sweep(manager)
             return
         message = f"The task '{task.name}' started on {', '.join(running.cards)}."
-        announce(log, "task-started", message, task=task.name, slices=[one.name for one in slices], cards=running.cards)
+        announce(
+            log, "task-started", message, task=task.name, slices=[held.name for held in slices], cards=running.cards
+        )
         self._tend(manager, running)
 
     def _tend(self, manager: Manager, task: Task) -> None:
@@ -187,7 +183,7 @@ class _Daemon:
         try:
             if outcome := self._outcome(manager, task, run):
                 run.clear_up()
-                own = [key for key, one in manager.ledger.resources().items() if one.origin == task.origin]
+                own = [key for key, resource in manager.ledger.resources().items() if resource.origin == task.origin]
                 manager.delete(own, missing_ok=True)
                 self._end(task, outcome)
         except (VnpuError, OSError) as error:

@@ -21,11 +21,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from vnpu.host import daemons, tools
-from vnpu.host.loop import Loop
-from vnpu.model.codec import from_plain
+from vnpu.linux import daemons, files, tools
+from vnpu.linux.loop import Loop
 from vnpu.tasks import output, processes
 from vnpu.tasks.conditions import Conditions
+from vnpu.types.codec import from_plain
 
 ORDER, SESSION, GRACE, OUTCOME = "order", "session", "grace", "outcome"
 DEFAULT_GRACE = 10
@@ -48,24 +48,11 @@ class Outcome(NamedTuple):
     was_stopped: bool = False
 
 
-def write(path: Path, content: object) -> None:
-    """Whole or not at all, even through a power cut."""
-    new = path.with_suffix(".new")
-    with new.open("w") as file:
-        json.dump(content, file)
-        file.flush()
-        os.fsync(file.fileno())
-    new.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    os.fsync(folder)
-    os.close(folder)
-
-
 def leave(folder: Path, outcome: Outcome) -> NoReturn:
     """Nobody else knows how it ended, so on a full disk this waits for room."""
     while True:
         try:
-            write(folder / OUTCOME, outcome)
+            files.replace(folder / OUTCOME, json.dumps(outcome))
             sys.exit()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -90,7 +77,7 @@ class _Keeper:
             """It can start no process that the pool would not find, whenever the keeper dies."""
             die_with_parent()
             with contextlib.suppress(OSError):
-                write(self._folder / SESSION, os.getpid())
+                files.replace(self._folder / SESSION, json.dumps(os.getpid()))
             if order.conditions:
                 from_plain(Conditions, order.conditions).enter()
 
@@ -153,7 +140,7 @@ def main(folder_name: str) -> None:
         if (folder / SESSION).exists():
             return sys.exit
         keeper, order = _Keeper(folder), Order(*json.loads((folder / ORDER).read_text()))
-        write(folder / SESSION, None)
+        files.replace(folder / SESSION, json.dumps(None))
         (folder / ORDER).unlink()
         try:
             keeper.start(order)

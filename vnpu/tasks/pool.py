@@ -14,14 +14,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from vnpu.ledger.store import Ledger
+from vnpu.libvirt import domains
+from vnpu.logs.events import announce
 from vnpu.manager.target import Target
-from vnpu.model.errors import NotReady
-from vnpu.model.events import announce
-from vnpu.runtimes import domains
 from vnpu.tasks import checks, daemon, keeper, output, queue, runs
 from vnpu.tasks.conditions import Conditions
 from vnpu.tasks.store import Store
 from vnpu.tasks.task import CANCELLED, WAITING, Request, Task
+from vnpu.types.errors import NotReady
 
 log = logging.getLogger(__name__)
 _POLL = 0.1
@@ -48,7 +48,7 @@ class Pool:
             if self._dry_run:
                 decision = queue.decide(host, [*store.for_the_queue(), task], task.submitted)
                 decided = (*decision.waiting, *(start.task for start in decision.starts))
-                return next(one for one in decided if one.id == task.id)
+                return next(other for other in decided if other.id == task.id)
         if request.image is None:
             # A task may submit another, which must not find the first one's slices.
             inherited = {name: value for name, value in os.environ.items() if not name.startswith("VNPU_SLICE")}
@@ -99,7 +99,7 @@ class Pool:
             if self._dry_run:
                 return tasks
             at_once = {"state": CANCELLED, "ended": time.time(), "reason": None}
-            changed = [store.change(one, **(at_once if one.state == WAITING else {"grace": grace})) for one in tasks]
+            changed = [store.change(task, **(at_once if task.state == WAITING else {"grace": grace})) for task in tasks]
         ended = [task for task in changed if task and task.has_ended]
         for task in ended:
             daemon.announce_end(task)

@@ -5,11 +5,11 @@ Time passing by itself never lets a task start.
 
 Waiting tasks take turns in this order, and each starts if it fits:
 1. the highest priority;
-2. those that have been overtaken for longer than `patience`;
+2. those that have been overtaken for longer than `max_wait`;
 3. the owner whose running tasks hold the least share, then the one that has gone longest without a start;
 4. the first submitted.
 
-One that does not fit keeps the cards that it could use from every lower priority, and after `patience` from its equals
+One that does not fit keeps the cards that it could use from every lower priority, and after `max_wait` from its equals
 too, so they drain until it fits. One that would not fit even with no task running keeps nothing, and holds no one up.
 """
 
@@ -20,16 +20,15 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from vnpu import planner
-from vnpu.drivers import DRIVERS
-from vnpu.model.errors import BadInput, DoesNotFit, VnpuError
-from vnpu.model.host import Host
-from vnpu.model.plan import Busy, Plan
-from vnpu.model.records import Slice, describe, key_of
-from vnpu.model.spec import Spec
-from vnpu.tasks import seating
+from vnpu.tasks import slices
 from vnpu.tasks.task import RUNNING, WAITING, Held, Task
+from vnpu.types.errors import BadInput, DoesNotFit, VnpuError
+from vnpu.types.host import Host
+from vnpu.types.plan import Busy, Plan
+from vnpu.types.records import Slice, describe, key_of
+from vnpu.types.spec import Spec
 
-PATIENCE = 60.0
+MAX_WAIT = 60.0
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Decision:
 def check_possible(host: Host, task: Task) -> None:
     """Refuse a task that would not fit even on empty cards."""
     try:
-        _plan(seating.at_its_best(host), task, {})
+        _plan(slices.at_its_best(host), task, {})
     except DoesNotFit as error:
         raise DoesNotFit(
             f"This host could never hold the task, even with every card empty. {error} "
@@ -56,25 +55,27 @@ def check_possible(host: Host, task: Task) -> None:
         ) from None
 
 
-def decide(host: Host, tasks: Iterable[Task], now: float, patience: float = PATIENCE) -> Decision:
+def decide(host: Host, tasks: Iterable[Task], now: float, max_wait: float = MAX_WAIT) -> Decision:
     """`tasks` are those that wait or run, and at least the one that each owner started last."""
-    return _Round(host, list(tasks), now, patience).decide()
+    return _Round(host, list(tasks), now, max_wait).decide()
 
 
 def held_in(plan: Plan, task: Task) -> tuple[Held, ...]:
-    made = {one.record.name: one.record for one in plan.create if isinstance(one.record, Slice)}
+    made = {resource.record.name: resource.record for resource in plan.create if isinstance(resource.record, Slice)}
     granted = {label: made[task.slice_name(label)] for label in task.request.labels}
-    return tuple(Held(label, one.name, one.card, one.grant.share, one.grant.memory) for label, one in granted.items())
+    return tuple(
+        Held(label, child.name, child.card, child.grant.share, child.grant.memory) for label, child in granted.items()
+    )
 
 
 def _plan(host: Host, task: Task, kept: dict[str, str]) -> tuple[Spec, Plan]:
-    spec = seating.seat(host, task, kept)
-    return spec, planner.plan_apply(host, DRIVERS, spec)
+    spec = slices.choose(host, task, kept)
+    return spec, planner.plan_apply(host, spec)
 
 
 class _Round:
-    def __init__(self, host: Host, tasks: list[Task], now: float, patience: float) -> None:
-        self._host, self._drained, self._now, self._patience = host, seating.without_tasks(host), now, patience
+    def __init__(self, host: Host, tasks: list[Task], now: float, max_wait: float) -> None:
+        self._host, self._drained, self._now, self._max_wait = host, slices.without_tasks(host), now, max_wait
         self._before = {task.id: task for task in tasks if task.state == WAITING}
         self._waiting = dict(self._before)
         self._starts: list[Start] = []
@@ -106,7 +107,9 @@ class _Round:
             if not self._is_overdue(task):
                 lines.setdefault(task.request.owner, deque()).append(task)
         while lines:
-            owner = min(lines, key=lambda one: (self._held[one], self._served.get(one, -math.inf), lines[one][0].id))
+            owner = min(
+                lines, key=lambda owner: (self._held[owner], self._served.get(owner, -math.inf), lines[owner][0].id)
+            )
             starts = len(self._starts)
             while lines[owner] and len(self._starts) == starts:
                 yield lines[owner].popleft()
@@ -138,13 +141,13 @@ class _Round:
 
     def _usable(self, task: Task) -> frozenset[str]:
         try:
-            return seating.usable_cards(self._drained, task)
+            return slices.usable_cards(self._drained, task)
         except BadInput:  # A rule that fails, or a template that has gone.
             return frozenset()
 
     def _start(self, task: Task, spec: Spec, plan: Plan) -> None:
         task = replace(task, state=RUNNING, started=self._now, slices=held_in(plan, task), reason=None)
-        made = {one.key: one for one in (*plan.create, *plan.update)}
+        made = {resource.key: resource for resource in (*plan.create, *plan.update)}
         self._host = replace(self._host, resources=self._host.resources | made)
         self._starts.append(Start(task, spec))
         self._count(task)
@@ -168,7 +171,7 @@ class _Round:
         self._kept = dict.fromkeys(cards, f"it is kept for the task '{task.name}'") | self._kept
 
     def _is_overdue(self, task: Task) -> bool:
-        return task.overtaken is not None and self._now - task.overtaken >= self._patience
+        return task.overtaken is not None and self._now - task.overtaken >= self._max_wait
 
     def _count(self, task: Task) -> None:
         owner = task.request.owner

@@ -1,38 +1,40 @@
-"""A task as plain data. The fields are public, and docs/tasks.md lists them."""
+"""A task as people and programs are told of it. The fields are public, and docs/tasks.md lists them."""
 
-from typing import Any
+from dataclasses import dataclass, replace
 
-from vnpu.model.codec import to_plain
-from vnpu.model.units import percent
-from vnpu.tasks.task import Task
+from vnpu.tasks.task import Held, Need, Task
+from vnpu.types.units import percent
 
 
-def row(task: Task) -> dict[str, Any]:
+@dataclass(frozen=True)
+class TaskReport:
+    id: int
+    name: str
+    state: str
+    reason: str | None
+    exit_code: int | None
+    owner: str
+    priority: int
+    submitted: float
+    started: float | None
+    ended: float | None
+    command: tuple[str, ...]
+    image: str | None
+    strategy: str | None
+    needs: list[dict[str, object]]
+    slices: list[dict[str, object]]
+    cards: list[str]
+
+
+def of(task: Task) -> TaskReport:
     request = task.request
-    needs = [
-        {"label": label, "share": need.share, "memory": need.memory, "template": need.template, "card": need.card}
-        for label, need in zip(request.labels, request.needs, strict=True)
-    ]
-    return {
-        "id": task.id,
-        "name": task.name,
-        "state": task.state,
-        "reason": task.reason,
-        "exit_code": task.exit_code,
-        "owner": request.owner,
-        "priority": request.priority,
-        "submitted": task.submitted,
-        "started": task.started,
-        "ended": task.ended,
-        "command": list(request.command),
-        "image": request.image and request.image.source,
-        "strategy": request.strategy,
-        "needs": list(map(_in_percent, needs)),
-        "slices": list(map(_in_percent, to_plain(task.slices))),
-        "cards": task.cards,
-    }
+    standing = task.id, task.name, task.state, task.reason, task.exit_code, request.owner, request.priority
+    program = request.command, request.image.source if request.image else None
+    needs = [_in_percent(replace(need, label=label)) for label, need in zip(request.labels, request.needs, strict=True)]
+    times, held = (task.submitted, task.started, task.ended), list(map(_in_percent, task.slices))
+    return TaskReport(*standing, *times, *program, request.strategy, needs, held, task.cards)
 
 
-def _in_percent(plain: dict[str, Any]) -> dict[str, Any]:
+def _in_percent(size: Need | Held) -> dict[str, object]:
     """A real card that does not say how much memory a slice has gives 0."""
-    return plain | {"share": plain["share"] and percent(plain["share"]), "memory": plain["memory"] or None}
+    return vars(size) | {"share": size.share and percent(size.share), "memory": size.memory or None}

@@ -7,17 +7,17 @@ import signal
 import time
 from pathlib import Path
 
-from vnpu.host import daemons, tools
+from vnpu.containers import podman
+from vnpu.linux import daemons, files, tools
 from vnpu.manager import Manager, lifecycle
-from vnpu.model.codec import to_plain
-from vnpu.model.errors import NotReady
-from vnpu.model.layout import Layout
-from vnpu.model.records import Slice
-from vnpu.model.spec import ContainerSpec
-from vnpu.runtimes import podman
 from vnpu.tasks import container, keeper, processes
 from vnpu.tasks.keeper import Order, Outcome
 from vnpu.tasks.task import Task
+from vnpu.types.codec import to_plain
+from vnpu.types.errors import NotReady
+from vnpu.types.layout import Layout
+from vnpu.types.records import Slice
+from vnpu.types.spec import ContainerSpec
 from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET
 
 _KEY = "VNPU_TASK_KEY"  # Tells a task's processes from all others, once their keeper is dead.
@@ -47,7 +47,8 @@ class Run:
         self._folder.mkdir(0o700, exist_ok=True)
         make = self._container_order if self._task.request.image else self._command_order
         order = make(manager, environment)._replace(conditions=to_plain(self._task.request.conditions))
-        keeper.write(self._folder / keeper.ORDER, order._replace(environment=order.environment | {_KEY: self._key}))
+        order = order._replace(environment=order.environment | {_KEY: self._key})
+        files.replace(self._folder / keeper.ORDER, json.dumps(order), 0o600)
         daemons.ensure(self._folder, "vnpu.tasks.keeper")
 
     def open_keeper(self) -> int | None:
@@ -63,7 +64,7 @@ class Run:
 
     def stop(self, pidfd: int) -> None:
         with contextlib.suppress(OSError):  # A full disk must not keep a task from being cancelled.
-            keeper.write(self._folder / keeper.GRACE, self._task.grace)
+            files.replace(self._folder / keeper.GRACE, json.dumps(self._task.grace))
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(pidfd, signal.SIGTERM)
 
@@ -84,7 +85,7 @@ class Run:
         if is_left and not processes.kill(session, _KILL_TIMEOUT):
             raise NotReady(f"A process of its session {session} does not end. See `ps -s {session}`.")
         if self._task.request.image:
-            podman.remove({"name": self._container})
+            podman.remove(self._container, with_volumes=True)
 
     def _command_order(self, manager: Manager, environment: dict[str, str]) -> Order:
         environment = lifecycle.workload_environment(manager, [held.name for held in self._task.slices], environment)
@@ -96,11 +97,8 @@ class Run:
         request, slices = self._task.request, self._task.slices
         assert request.image is not None
         attachments = [manager.record(Slice, held.name).attachment for held in slices]
-        sockets = {
-            held.label: str(DEVICES_FOLDER / held.name / SLICE_SOCKET)
-            for held, attachment in zip(slices, attachments, strict=True)
-            if attachment.kind == "socket"
-        }
+        served = [held for held, attachment in zip(slices, attachments, strict=True) if attachment.kind == "socket"]
+        sockets = {held.label: str(DEVICES_FOLDER / held.name / SLICE_SOCKET) for held in served}
         inside = environment | self._variables(sockets)
         spec = ContainerSpec(
             self._container, request.image, None, request.command, inside, request.volumes, network=request.network

@@ -14,16 +14,15 @@ import math
 from dataclasses import replace
 
 from vnpu import planner
-from vnpu.drivers import DRIVERS
-from vnpu.model.host import Host
-from vnpu.model.records import key_of
 from vnpu.tasks import queue
 from vnpu.tasks.task import FINISHED, Request, Task
+from vnpu.types.host import Host
+from vnpu.types.records import key_of
 
 
 class Simulation:
-    def __init__(self, host: Host, patience: float = queue.PATIENCE) -> None:
-        self.host, self.now, self._patience = host, 0.0, patience
+    def __init__(self, host: Host, max_wait: float = queue.MAX_WAIT) -> None:
+        self.host, self.now, self._max_wait = host, 0.0, max_wait
         self._tasks: dict[int, Task] = {}
         self._open: dict[int, float] = {}  # How long each task takes, of those that wait or run.
         self._last_started: dict[str, int] = {}  # By owner.
@@ -57,8 +56,8 @@ class Simulation:
     def _decide(self) -> None:
         if self._is_decided:
             return
-        known = (self._tasks[one] for one in {*self._open, *self._last_started.values()})
-        decision = queue.decide(self.host, known, self.now, self._patience)
+        known = (self._tasks[number] for number in {*self._open, *self._last_started.values()})
+        decision = queue.decide(self.host, known, self.now, self._max_wait)
         self.host, self._is_decided = decision.host, True
         self._tasks |= {task.id: task for task in decision.waiting}
         for task in (start.task for start in decision.starts):
@@ -66,8 +65,10 @@ class Simulation:
             heapq.heappush(self._ends, (self.now + self._open[task.id], task.id))
 
     def _end(self, task: Task) -> None:
-        plan = planner.plan_delete(self.host, DRIVERS, (key_of("slice", held.name) for held in task.slices))
-        gone = {one.key for one in plan.delete}
-        self.host = replace(self.host, resources={k: one for k, one in self.host.resources.items() if k not in gone})
+        plan = planner.plan_delete(self.host, (key_of("slice", held.name) for held in task.slices))
+        gone = {resource.key for resource in plan.delete}
+        self.host = replace(
+            self.host, resources={k: resource for k, resource in self.host.resources.items() if k not in gone}
+        )
         self._tasks[task.id], self._is_decided = replace(task, state=FINISHED, ended=self.now, exit_code=0), False
         del self._open[task.id]

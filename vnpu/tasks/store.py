@@ -1,22 +1,19 @@
 """The pool's tasks, in a SQLite file beside the ledger. Its format is its `PRAGMA user_version`."""
 
-import contextlib
 import functools
 import json
-import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from vnpu.host.machine import keep_private
-from vnpu.model.codec import from_plain, to_plain
-from vnpu.model.errors import BadInput, NotFound, NotReady
+from vnpu.ledger.database import Database
 from vnpu.tasks.task import RUNNING, WAITING, Held, Request, Task
+from vnpu.types.codec import from_plain, to_plain
+from vnpu.types.errors import BadInput, NotFound
 
 FORMAT_VERSION = 1
 FILE_NAME = "tasks.sqlite"
-_LOCK_TIMEOUT = 60
 _TABLE = """CREATE TABLE IF NOT EXISTS tasks (
     id          INTEGER PRIMARY KEY AUTOINCREMENT,  -- Never used again, since slices and folders are named for it.
     name        TEXT,           -- NULL is task-ID.
@@ -42,44 +39,17 @@ def _request(text: str) -> Request:
 
 
 def _task(row: Mapping[str, Any]) -> Task:
-    slices = tuple(from_plain(Held, one) for one in json.loads(row["slices"]))
+    slices = tuple(from_plain(Held, load) for load in json.loads(row["slices"]))
     return Task(**{**row, "request": _request(row["request"]), "slices": slices})
 
 
-class Store:
+class Store(Database):
     def __init__(self, folder: Path, create: bool = False) -> None:
-        """Without `create`, a file that is missing is an empty pool, and stays missing."""
-        self.path = folder / FILE_NAME
-        with self._explained():
-            if create and not self.path.exists():
-                folder.mkdir(0o700, parents=True, exist_ok=True)
-                self.path.touch(0o600)
-            if create:
-                keep_private(self.path)
-            place = self.path if self.path.exists() else ":memory:"
-            self._db = sqlite3.connect(place, _LOCK_TIMEOUT, isolation_level=None)
-        ((version,),) = self._sql("PRAGMA user_version")
-        if version > FORMAT_VERSION:
-            self.close()
-            raise NotReady(f"A newer vnpu wrote the task pool {self.path}, in format {version}. Upgrade this one.")
-        self._sql("PRAGMA secure_delete = ON")
-        if version == 0:
-            with self.transaction():
-                self._sql(_TABLE)
-                self._sql(f"PRAGMA user_version = {FORMAT_VERSION}")
-
-    def close(self) -> None:
-        self._db.close()
-
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
-        self._sql("BEGIN IMMEDIATE")
-        with self._explained(), self._db:
-            yield
+        super().__init__(folder / FILE_NAME, "task pool", create, [_TABLE], FORMAT_VERSION)
 
     def version_stamp(self) -> object:
         """Differs once another process has changed something."""
-        return self._sql("PRAGMA data_version")
+        return self._execute("PRAGMA data_version")
 
     def tasks(self) -> list[Task]:
         return self._where("TRUE")
@@ -88,7 +58,7 @@ class Store:
         return self._where(_IS_OPEN)
 
     def has_open_tasks(self) -> bool:
-        return bool(self._sql(f"SELECT 1 FROM tasks WHERE {_IS_OPEN} LIMIT 1"))
+        return bool(self._execute(f"SELECT 1 FROM tasks WHERE {_IS_OPEN} LIMIT 1"))
 
     def for_the_queue(self) -> list[Task]:
         """Those that wait or run, and the one that each owner started last."""
@@ -104,11 +74,11 @@ class Store:
         return found[-1]
 
     def environment(self, task: Task) -> dict[str, str]:
-        ((text,),) = self._sql("SELECT environment FROM tasks WHERE id = ?", task.id)
+        ((text,),) = self._execute("SELECT environment FROM tasks WHERE id = ?", task.id)
         return dict(json.loads(text))
 
     def next_id(self) -> int:
-        return int(self._sql("SELECT coalesce(max(seq), 0) + 1 FROM sqlite_sequence")[0][0])
+        return int(self._execute("SELECT coalesce(max(seq), 0) + 1 FROM sqlite_sequence")[0][0])
 
     def check_name_is_free(self, name: str) -> None:
         for task in self._where(f"{_IS_OPEN} AND name = ?", name):
@@ -119,8 +89,8 @@ class Store:
         insert = "INSERT INTO tasks (name, request, environment, submitted, state) VALUES (?, ?, ?, ?, ?)"
         with self.transaction():
             self.check_name_is_free(request.name)
-            self._sql(insert, request.name or None, *texts, now, WAITING)
-            return self.find(self._sql("SELECT last_insert_rowid()")[0][0])
+            self._execute(insert, request.name or None, *texts, now, WAITING)
+            return self.find(self._execute("SELECT last_insert_rowid()")[0][0])
 
     def change(self, task: Task, **changes: Any) -> Task | None:
         """None, and no change, if another process has moved it to another state since `task` was read."""
@@ -131,33 +101,19 @@ class Store:
         if values.get("reason"):
             values["reason"] = _text(values["reason"])
         settings = ", ".join(f"{column} = ?" for column in values)
-        self._sql(f"UPDATE tasks SET {settings} WHERE id = ? AND state = ?", *values.values(), task.id, task.state)
-        return changed if self._sql("SELECT changes()")[0][0] else None
+        self._execute(f"UPDATE tasks SET {settings} WHERE id = ? AND state = ?", *values.values(), task.id, task.state)
+        return changed if self._execute("SELECT changes()")[0][0] else None
 
     def ended_before_the_last(self, count: int) -> list[int]:
         query = f"SELECT id FROM tasks WHERE NOT {_IS_OPEN} ORDER BY ended DESC, id DESC LIMIT -1 OFFSET ?"
-        return [number for (number,) in self._sql(query, count)]
+        return [number for (number,) in self._execute(query, count)]
 
     def remove(self, number: int) -> None:
-        self._sql("DELETE FROM tasks WHERE id = ?", number)
+        self._execute("DELETE FROM tasks WHERE id = ?", number)
 
     def _where(self, condition: str, *values: object) -> list[Task]:
-        rows = self._sql(f"SELECT {', '.join(_COLUMNS)} FROM tasks WHERE {condition} ORDER BY id", *values)
+        rows = self._execute(f"SELECT {', '.join(_COLUMNS)} FROM tasks WHERE {condition} ORDER BY id", *values)
         return [_task(dict(zip(_COLUMNS, row, strict=True))) for row in rows]
-
-    def _sql(self, statement: str, *values: object) -> list[Any]:
-        with self._explained():
-            return self._db.execute(statement, values).fetchall()
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, sqlite3.DatabaseError) as error:
-            raise NotReady(
-                f"Cannot use the task pool {self.path}: {error}. Check its permissions and its disk, "
-                "or restore it from a backup."
-            ) from error
 
 
 def _text(value: object) -> str:

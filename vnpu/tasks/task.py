@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from vnpu.model.spec import Image, Volume
-from vnpu.model.units import WHOLE
 from vnpu.tasks.conditions import Conditions
+from vnpu.types.spec import Image, Volume
+from vnpu.types.units import WHOLE
 
 WAITING, RUNNING, FINISHED, FAILED, CANCELLED = STATES = ("waiting", "running", "finished", "failed", "cancelled")
 STRATEGIES = ("pack", "spread")

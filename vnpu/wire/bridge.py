@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vnpu.model.errors import ProtocolError
+from vnpu.types.errors import ProtocolError
 from vnpu.wire.channel import Channel
 from vnpu.wire.ring import Closed, Queue, relay
 

@@ -14,7 +14,7 @@ import socket
 import time
 from pathlib import Path
 
-from vnpu.model.errors import NotReady, VnpuError
+from vnpu.types.errors import NotReady, VnpuError
 from vnpu.wire import documents, sockets
 from vnpu.wire.ring import QUEUE_SIZE, Queue, Side
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vnpu.model.errors import NotReady, ProtocolError
+from vnpu.types.errors import NotReady, ProtocolError
 from vnpu.wire import documents, sockets
 from vnpu.wire.documents import Document, Handlers
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from vnpu.model.errors import ProtocolError, VnpuError, error_for
+from vnpu.types.errors import ProtocolError, VnpuError, error_for
 
 Document = dict[str, Any]
 Handlers = Mapping[str, Callable[[Document], "Document | None"]]

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
-from vnpu.model.errors import ProtocolError
+from vnpu.types.errors import ProtocolError
 from vnpu.wire import documents
 from vnpu.wire.documents import Document
 from vnpu.wire.ring import Queue

@@ -11,7 +11,7 @@ import enum
 import itertools
 from collections.abc import Sequence
 
-from vnpu.model.errors import ProtocolError
+from vnpu.types.errors import ProtocolError
 from vnpu.wire.ordering import fence
 
 HEADER_SIZE = 4096

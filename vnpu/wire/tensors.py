@@ -9,28 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vnpu.model.errors import BadInput, ProtocolError
+from vnpu.types.errors import BadInput, ProtocolError
 from vnpu.wire.documents import Document
 
 Tensor = NDArray[Any]
 
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _STANDARD = {
-    np.dtype(name): name
-    for name in (
-        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-        *("float16", "float32", "float64", "complex64", "complex128"),
-    )
+    np.dtype(name): name for name in ("bool", *_INTEGERS, "float16", "float32", "float64", "complex64", "complex128")
 }
 # Types that numpy lacks, by their ml_dtypes name, and the integers that hold their bits without it.
-EXTENDED = {
-    "bfloat16": "uint16",
-    "float8_e4m3fn": "uint8",
-    "float8_e4m3fnuz": "uint8",
-    "float8_e5m2": "uint8",
-    "float8_e5m2fnuz": "uint8",
-    "int4": "uint8",
-    "uint4": "uint8",
-}
+EXTENDED = {"bfloat16": "uint16", "int4": "uint8", "uint4": "uint8"}
+EXTENDED |= {f"float8_{layout}": "uint8" for layout in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")}
 _HOLDERS = {name: np.dtype(holder) for name, holder in ({name: name for name in _STANDARD.values()} | EXTENDED).items()}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vnpu.model.errors import BadInput, ProtocolError
+from vnpu.types.errors import BadInput, ProtocolError
 from vnpu.wire import tensors
 from vnpu.wire.documents import Document
 

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from vnpu.model.errors import ProtocolError
+from vnpu.types.errors import ProtocolError
 
 MAJOR, MINOR = 0, 1
 MAX_TRANSFER = 1 << 20  # What a peer assumes if it is not told.

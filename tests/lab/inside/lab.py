@@ -13,14 +13,13 @@ import sys
 import tempfile
 import time
 import traceback
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import vnpu as package
 from vnpu.cli.main import main
 from vnpu.ledger.journal import Journal
-from vnpu.manager.core import ACTIONS
+from vnpu.types.plan import STEP_TYPES
 
 DISK, CONSOLE = "0000:00:02.0", "0000:00:06.0"
 EDU, EDU_1, IGB, E1000 = "0000:41:00.0", "0000:41:00.1", "0000:42:00.0", "0000:43:00.0"
@@ -51,8 +50,9 @@ def die_at(point):
 
         return wrapped
 
-    for name, action in ACTIONS.items():
-        ACTIONS[name] = replace(action, do=between_boundaries(action.do), undo=between_boundaries(action.undo))
+    methods = [(kind, name, getattr(kind, name)) for kind in STEP_TYPES.values() for name in ("do", "undo")]
+    for kind, name, method in methods:
+        setattr(kind, name, between_boundaries(method))
     Journal._commit = between_boundaries(Journal._commit)
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from lab import IGB, eventually, probed, report, shell, snapshot, vf_settings, vnpu
 
-from vnpu.host import kernel
-from vnpu.runtimes import domains
+from vnpu.libvirt import domains
+from vnpu.linux import kernel
 
 
 @pytest.fixture(scope="module", autouse=True)

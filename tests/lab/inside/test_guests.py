@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from lab import EDU, EDU_1, GUEST, NVME, driver_of, probed, report, shell, spec, vnpu
 
-from vnpu.render import facts, xml
-from vnpu.runtimes import plugging
+from vnpu.libvirt import plugging
+from vnpu.libvirt.domxml import facts, xml
 
 pytestmark = pytest.mark.usefixtures("as_it_was")
 HUGE_PAGES = Path("/sys/devices/system/node/node1/hugepages/hugepages-2048kB")

@@ -20,23 +20,9 @@ from . import capi
 from .options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from .session import InferenceSession, IOBinding, OrtValue
 
-__all__ = [
-    "ExecutionMode",
-    "ExecutionOrder",
-    "GraphOptimizationLevel",
-    "IOBinding",
-    "InferenceSession",
-    "ModelMetadata",
-    "NodeArg",
-    "OrtValue",
-    "RunOptions",
-    "SessionOptions",
-    "capi",
-    "get_all_providers",
-    "get_available_providers",
-    "get_device",
-    "get_version_string",
-]
+__all__ = ["IOBinding", "InferenceSession", "ModelMetadata", "NodeArg", "OrtValue", "capi"]
+__all__ += ["ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "RunOptions", "SessionOptions"]
+__all__ += ["get_all_providers", "get_available_providers", "get_device", "get_version_string"]
 # They set up a library in this process, and there is none.
 _WITHOUT_EFFECT = (
     *("set_default_logger_severity", "set_default_logger_verbosity", "preload_dlls"),

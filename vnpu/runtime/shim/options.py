@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from vnpu.model.errors import BadInput
+from vnpu.types.errors import BadInput
 
 
 class GraphOptimizationLevel(enum.IntEnum):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vnpu import runtime
-from vnpu.model.errors import BadInput
+from vnpu.types.errors import BadInput
 
 from .capi import onnxruntime_pybind11_state as errors
 from .options import SessionOptions

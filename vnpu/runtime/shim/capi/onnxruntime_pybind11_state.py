@@ -1,6 +1,6 @@
 """ONNX Runtime's exceptions. Each is also a vnpu.runtime.BadInput."""
 
-from vnpu.model.errors import BadInput
+from vnpu.types.errors import BadInput
 
 
 class EPFail(BadInput):

@@ -1,0 +1,1 @@
+"""Specs and settings: reading them, and checking them."""

@@ -1,0 +1,54 @@
+"""What any spec must obey, whatever the host and whichever front end made it."""
+
+from vnpu.types.errors import BadInput
+from vnpu.types.spec import ContainerSpec, SliceSpec, Spec, VmSpec
+from vnpu.types.units import WHOLE, format_share
+
+
+def check_spec(spec: Spec) -> None:
+    for card in spec.cards:
+        card.engine.check()
+    for wanted in spec.slices:
+        check_slice(wanted)
+    for vm in spec.vms:
+        check_vm(vm)
+    for container in spec.containers:
+        check_container(container)
+
+
+def check_slice(spec: SliceSpec) -> None:
+    share = WHOLE if spec.share is None and not spec.template else spec.share
+    if spec.card and spec.parent:
+        raise BadInput("A slice is cut from a `card` or `from` another slice. Keep one of the two.")
+    if share == 0 and not spec.memory:
+        raise BadInput("A slice with a share of 0 needs a memory size. Give one.")
+    if share and spec.ceiling and spec.ceiling < share:
+        raise BadInput(
+            f"A ceiling of {format_share(spec.ceiling)} is below the slice's share of {format_share(share)}. "
+            "Raise the ceiling, or take it away."
+        )
+
+
+def check_container(spec: ContainerSpec) -> None:
+    if spec.image.kind == "folder" and not spec.command:
+        raise BadInput("A root folder has no command of its own. Add `command`.")
+    if spec.slice:
+        check_slice(spec.slice)
+
+
+def check_vm(vm: VmSpec) -> None:
+    if (vm.initrd or vm.cmdline) and not vm.kernel:
+        raise BadInput("`initrd` and `cmdline` go with `kernel`. Add it, or remove them.")
+    if (vm.files or vm.containers) and (vm.image is None or vm.agent is False):
+        raise BadInput("`files` and `containers` need an `image`, and `agent` left on.")
+    if (vm.disk or vm.cloud_init) and vm.image is None:
+        raise BadInput("`disk` and `cloud_init` need an `image`. Add it, or remove them.")
+    if not "".join(filter(None, (vm.name, vm.cmdline, vm.image, vm.kernel, vm.initrd, vm.emulator))).isprintable():
+        raise BadInput("`name`, `cmdline` and the boot files must each be one line of printable text.")
+    if not all(network.name and network.name.isprintable() for network in vm.networks):
+        raise BadInput("A network's or bridge's name is one line of printable text. See `virsh net-list`.")
+    slices = [wanted.name for wanted in vm.slices if wanted.name]
+    for kind, names in (("slices", slices), ("containers", [container.name for container in vm.containers])):
+        if len(set(names)) < len(names):
+            raise BadInput(f"The VM '{vm.name}' names one of its {kind} twice. Give each its own name.")
+    check_spec(Spec(slices=vm.slices, containers=vm.containers))

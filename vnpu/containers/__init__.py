@@ -1,0 +1,1 @@
+"""Containers: CDI files, and podman."""

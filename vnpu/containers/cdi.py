@@ -1,0 +1,67 @@
+"""A slice as a Container Device Interface device."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from vnpu.wire.sockets import DEVICES_FOLDER
+
+RUNTIME_FOLDER = "/opt/vnpu/runtime"
+_VERSION = "0.5.0"  # Older engines refuse a version that they do not know.
+
+
+def importable(package_folder: Path) -> dict[str, Path]:
+    """The packages that a workload is given, by the name that it imports."""
+    return {"vnpu": package_folder, "onnxruntime": package_folder / "runtime/shim"}
+
+
+def mounts(socket_folder: Path, package_folder: Path) -> dict[str, str]:
+    """Host paths by their place in the container. All are read-only.
+
+    The socket's folder is mounted, since a mounted socket goes dead when its server starts again.
+    """
+    runtime = {f"{RUNTIME_FOLDER}/{name}": str(folder) for name, folder in importable(package_folder).items()}
+    return {str(DEVICES_FOLDER / socket_folder.name): str(socket_folder), **runtime}
+
+
+def device_file(cdi_name: str, socket_folder: Path, package_folder: Path) -> dict[str, Any]:
+    edits = {"env": [f"PYTHONPATH={RUNTIME_FOLDER}"], "mounts": _read_only(mounts(socket_folder, package_folder))}
+    return _file(cdi_name, edits)
+
+
+def nodes_file(cdi_name: str, folder: Path, nodes: dict[str, str], files: tuple[str, ...]) -> dict[str, Any]:
+    """For a real card: its device nodes, its driver's files, and the folder where its state is told."""
+    shown = {str(DEVICES_FOLDER / folder.name): str(folder), **{file: file for file in files}}
+    devices = [{"path": path, "hostPath": source} for path, source in nodes.items()]
+    return _file(cdi_name, {"deviceNodes": devices, "mounts": _read_only(shown)})
+
+
+def _read_only(sources: dict[str, str]) -> list[dict[str, Any]]:
+    options = ["bind", "ro", "nosuid", "nodev"]
+    return [{"hostPath": source, "containerPath": target, "options": options} for target, source in sources.items()]
+
+
+def _file(cdi_name: str, edits: dict[str, Any]) -> dict[str, Any]:
+    kind, _, name = cdi_name.partition("=")
+    return {"cdiVersion": _VERSION, "kind": kind, "devices": [{"name": name, "containerEdits": edits}]}
+
+
+def read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def put(path: Path, content: object) -> None:
+    """None removes the file."""
+    if content is None:
+        for file in (path, *path.parent.glob(f"{path.name}+*")):
+            file.unlink(missing_ok=True)
+    elif read(path) != content:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Container engines read the folder at any time, and must never find half a file.
+        new = path.with_name(f"{path.name}+{os.getpid()}")
+        new.write_text(json.dumps(content, indent=2) + "\n")
+        new.replace(path)

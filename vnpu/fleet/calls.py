@@ -1,0 +1,103 @@
+"""What one host is asked to do with its servers, here or over SSH.
+
+Over SSH, the answer is a line of JSON for each message, and then one for the result or the error.
+Hosts may run different releases, so a field may be added only with a default.
+"""
+
+import json
+import logging
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from vnpu.config.input_file import InputFile
+from vnpu.fleet import remote
+from vnpu.fleet.publish import keep_published
+from vnpu.fleet.remote import Address
+from vnpu.fleet.remote_request import CarriedFile, Request
+from vnpu.linux import signals, tools
+from vnpu.manager import changes, servers
+from vnpu.manager.core import Manager
+from vnpu.manager.servers import ServerOrder, ServerReport
+from vnpu.manager.target import Target
+from vnpu.types.catalog import Flavor
+from vnpu.types.codec import from_plain, to_plain
+from vnpu.types.errors import BadInput, NotReady, VnpuError, error_for
+from vnpu.types.reports import Outcome
+
+log = logging.getLogger(__name__)
+COMMAND = "server-call"
+_FILE = "/call.json"
+
+
+@dataclass(frozen=True)
+class Call:
+    action: Literal["list", "create", "resize", "delete"]
+    names: tuple[str, ...] = ()
+    order: ServerOrder | None = None
+    flavor: Flavor | None = None
+    wait: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    outcome: Outcome | None = None
+    servers: tuple[ServerReport, ...] = ()
+    message: str | None = None  # With a `level` it is for the log, and with a `status` it is an error.
+    level: int | None = None
+    status: int | None = None
+
+
+def carry_out(manager: Manager, call: Call) -> Answer:
+    if call.action == "list":
+        return Answer(servers=tuple(servers.reports(manager)))
+    try:
+        match call:
+            case Call("create", order=ServerOrder() as order):
+                plan = servers.create(manager, order)
+            case Call("resize", (name,), flavor=Flavor() as flavor):
+                plan = servers.resize(manager, name, flavor, call.wait)
+            case _:
+                plan = servers.delete(manager, call.names if call.action == "delete" else ())
+        return Answer(changes.report(plan))
+    finally:
+        with signals.deferred():
+            keep_published(manager)
+
+
+def serve(target: Target, file: InputFile, dry_run: bool) -> None:
+    """The far end of `send`."""
+
+    def answer(said: Answer) -> bool:
+        print(json.dumps(to_plain(said)), flush=True)
+        return False
+
+    for handler in logging.getLogger().handlers:  # What is for the terminal goes to the caller's.
+        handler.addFilter(lambda record: answer(Answer(message=record.getMessage(), level=record.levelno)))
+    try:
+        answer(carry_out(target.manager(dry_run), from_plain(Call, json.loads(file.data))))
+    except VnpuError as error:
+        answer(Answer(message=str(error), status=error.exit_status))
+
+
+def send(uri: str, call: Call, dry_run: bool, cancelled: threading.Event) -> Answer:
+    host, unread, errors, answers = Address.of(uri).host, bytearray(), bytearray(), list[Answer]()
+
+    def take(chunk: bytes) -> None:
+        *lines, unread[:] = (unread + chunk).split(b"\n")
+        for answer in (from_plain(Answer, json.loads(line)) for line in lines):
+            log.log(answer.level, "%s: %s", host, answer.message) if answer.level else answers.append(answer)
+
+    file = CarriedFile.of(_FILE, InputFile(Path(_FILE), json.dumps(to_plain(call)).encode()))
+    request = Request(
+        (COMMAND, _FILE, *["--dry-run"] * dry_run), (file,), logging.getLogger().isEnabledFor(logging.INFO)
+    )
+    status = remote.run(uri, request, take, errors.extend, cancelled)
+    if not answers:
+        said = tools.last_lines(errors.decode(errors="replace"), 1)
+        fix = " Upgrade vnpu there." * (status == BadInput.exit_status)
+        raise NotReady(f"{host}: vnpu ended with status {status}: {said}{fix}")
+    if answers[0].status:
+        raise error_for(answers[0].status, f"{host}: {answers[0].message}")
+    return answers[0]

@@ -1,1 +1,0 @@
-"""Reading the machine, and running programs on it."""

@@ -1,0 +1,1 @@
+"""VMs: libvirt's API, domain XML, and the files of a VM."""

@@ -1,0 +1,1 @@
+"""Reading and editing domain XML. Nothing here calls libvirt."""

@@ -1,0 +1,1 @@
+"""The machine: sysfs, cgroups, systemd, processes and signals."""

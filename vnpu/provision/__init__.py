@@ -1,1 +1,0 @@
-"""Front ends that build on the manager: images, the demo and host checks."""

@@ -1,1 +1,0 @@
-"""Domain XML and CDI files."""

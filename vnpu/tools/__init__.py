@@ -1,0 +1,1 @@
+"""Programs built on the manager: the demo, host checks, guest images, benchmarks and the standard's tests."""

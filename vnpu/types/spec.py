@@ -1,0 +1,196 @@
+"""What is wanted. Every front end produces a Spec, and nothing else."""
+
+from dataclasses import dataclass, field
+
+from vnpu.types.engines import Engine
+
+
+@dataclass(frozen=True)
+class CardSpec:
+    name: str
+    cpus: tuple[int, ...]
+    memory: int
+    policy: str = "fixed"
+    max_instances: int = 64
+    sandbox: bool = True
+    engine: Engine = field(default_factory=Engine)
+
+
+@dataclass(frozen=True)
+class DeviceMatch:
+    """What one of Nova's PCI aliases stands for."""
+
+    vendor: int | None = None
+    device: int | None = None
+    device_type: str | None = None  # "type-pci", "type-pf" or "type-vf".
+    affinity: str | None = None
+
+
+@dataclass(frozen=True)
+class Nic:
+    """Settings of a NIC's VF. None leaves one as it is."""
+
+    mac: str | None = None
+    vlan: int | None = None
+    spoof_check: bool | None = None
+    trust: bool | None = None
+
+
+VIAS = ("passthrough", "sriov", "mdev", "vgpu", "vnpu", "mig")
+PRIORITIES = ("normal", "high")
+
+
+@dataclass(frozen=True)
+class SliceSpec:
+    name: str
+    card: str | None = None  # A name or a PCI address. None with no parent: the planner chooses.
+    parent: str | None = None
+    share: int | None = None  # Tenths of a percent of the card or parent. None is all of it, or with `via` the least.
+    memory: int | None = None  # None is the same part of the memory as the share.
+    via: str | None = None
+    match: DeviceMatch | None = None
+    template: str | None = None
+    nic: Nic | None = None
+    priority: str = "normal"
+    ceiling: int | None = None  # The most that it may grow to, while others leave the time unused.
+    policy: str | None = None  # Among the slices that are cut from it.
+
+
+@dataclass(frozen=True)
+class Volume:
+    source: str  # An absolute path, or the name of a podman volume.
+    target: str
+    read_only: bool = False
+
+    @property
+    def is_path(self) -> bool:
+        return self.source.startswith("/")
+
+
+@dataclass(frozen=True)
+class Image:
+    kind: str  # "folder", "archive", or "name" in podman's store.
+    source: str
+
+
+@dataclass(frozen=True)
+class ContainerSpec:
+    name: str
+    image: Image
+    slice: SliceSpec | None = None
+    command: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)
+    volumes: tuple[Volume, ...] = ()
+    ports: tuple[str, ...] = ()
+    network: str | None = None  # None: no network, unless there are ports to publish.
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What Nova's flavor properties ask for."""
+
+    dedicated_mask: str | None = None
+    thread_policy: str | None = None
+    emulator_policy: str | None = None
+    numa_nodes: int | None = None
+    numa_cpus: tuple[tuple[int, ...], ...] = ()
+    numa_memory: tuple[int, ...] = ()
+    page_size: int | str | None = None  # Bytes, or "small", "large" or "any".
+    affinity: str | None = None
+
+
+@dataclass(frozen=True)
+class Network:
+    kind: str  # "network" for one of libvirt's, or "bridge".
+    name: str
+    mac: str | None = None
+
+
+@dataclass(frozen=True)
+class CloudInit:
+    user_data: str = ""  # In base64, since it may be compressed.
+    ssh_keys: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ServerOrigin:
+    """The names of what `server-create` made a VM from."""
+
+    flavor: str
+    image: str
+    keypair: str | None = None
+
+
+# The fields of a VmSpec that say how a new domain is built, and so cannot apply to one that exists.
+NEW_ONLY = (
+    *("image", "kernel", "initrd", "cmdline", "firmware", "arch", "virt_type", "emulator"),
+    *("iothreads", "iommu", "agent", "start", "files", "containers", "disk", "networks", "cloud_init"),
+)
+
+
+@dataclass(frozen=True)
+class VmSpec:
+    """In a domain that exists, None leaves a setting as it is. In a new one it is the default."""
+
+    name: str
+    vcpus: int | None = None
+    memory: int | None = None
+    cpu_policy: str = "shared"
+    tuning: Tuning = Tuning()
+    max_vcpus: int | None = None
+    current_memory: int | None = None
+    cpu_share: int | None = None  # Tenths of a percent of each vCPU.
+    iothreads: int | None = None
+    spare_ports: int | None = None
+    description: str | None = None
+    existing: bool = False
+    pins: str = "auto"  # For an existing domain: "keep", "replace", "mend" (in its own shape), or "auto".
+    arch: str | None = None
+    virt_type: str | None = None
+    image: str | None = None
+    kernel: str | None = None
+    initrd: str | None = None
+    cmdline: str = ""
+    firmware: str | None = None
+    iommu: bool = True
+    agent: bool | None = None  # None: if there is anything to set up.
+    start: bool = True
+    slices: tuple[SliceSpec, ...] = ()
+    aliases: dict[str, int] = field(default_factory=dict)  # Counts of devices, by the host's name for them.
+    resources: dict[str, int] = field(default_factory=dict)
+    files: tuple[Volume, ...] = ()
+    containers: tuple[ContainerSpec, ...] = ()
+    emulator: str | None = None
+    transport: str | None = None  # Of its vNPUs. None in a spec leaves the choice open, and in a record is ivshmem.
+    disk: int | None = None  # None is the image's own size.
+    networks: tuple[Network, ...] = ()
+    cloud_init: CloudInit | None = None
+    server: ServerOrigin | None = None
+    without_secure_boot: bool = False  # The planner's choice. Otherwise libvirt picks the UEFI, often one with keys.
+
+    @property
+    def is_efi(self) -> bool:
+        return self.firmware == "efi" or (self.arch == "aarch64" and not self.kernel)
+
+    @property
+    def has_acpi(self) -> bool:
+        return self.arch == "x86_64" or self.is_efi  # On ARM it takes UEFI.
+
+    @classmethod
+    def untouched(cls, name: str) -> "VmSpec":
+        """Someone else's domain, of which nothing is asked but to hold the slices that are lent to it."""
+        return cls(name, existing=True, pins="keep")
+
+
+@dataclass(frozen=True)
+class Spec:
+    origin: str | None = None  # Marks what this spec made, which is all that it may remove.
+    cards: tuple[CardSpec, ...] = ()
+    slices: tuple[SliceSpec, ...] = ()
+    vms: tuple[VmSpec, ...] = ()
+    containers: tuple[ContainerSpec, ...] = ()
+    former_origins: tuple[str, ...] = ()  # Before it had a name, or its file was moved.
+
+    @property
+    def origins(self) -> tuple[str | None, ...]:
+        return self.origin, *self.former_origins
