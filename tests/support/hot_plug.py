@@ -7,7 +7,8 @@ from pathlib import Path
 from tests.support.machine import eventually, processes_naming
 from tests.support.workloads import classified
 
-_IN_GUEST = "ls /sys/kernel/iommu_groups /dev/vfio /run/vnpu/devices; grep -la 'vnpu[.]agent' /proc/[0-9]*/cmdline"
+_IN_GUEST = "ls /sys/kernel/iommu_groups /dev/vfio /run/vnpu/devices"
+_IN_GUEST += "; grep -la 'vnpu[.]guest[.]agent' /proc/[0-9]*/cmdline"
 
 
 def holdings(pid):

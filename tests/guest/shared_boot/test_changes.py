@@ -31,7 +31,7 @@ def test_slices_are_resized_from_the_host_and_within_the_guest_without_losing_a_
         undo.callback(guest.json, "card-set", "b", "--policy", "fixed")
         (lease,) = guest.leases("b")
         assert (lease["share"], lease["memory"] >> 20, lease["priority"]) == (80, 200, "high")
-        assert "guest has cut 200MiB" in host.run("slice-resize", "b", "--memory", "128M", status=4).stderr
+        assert "has 'b' hold 200MiB" in host.run("slice-resize", "b", "--memory", "128M", status=4).stderr
         assert "no high priority" in guest.run("vnpu", "card-set", "b", "--policy", "hybrid", status=2).stderr
     assert sum(line.startswith("failed") for line in guest.steady_lines()) == failures
     assert not apply_again(host)
