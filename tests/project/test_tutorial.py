@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.machine import CHECKOUT
 
-pytestmark = pytest.mark.demo
+pytestmark = pytest.mark.vm
 STEPS = re.findall(r"```sh\n(.*?)```\s+```text\n(.*?)```", (CHECKOUT / "docs/tutorial.md").read_text(), re.DOTALL)
 
 

@@ -102,12 +102,13 @@ def discard_options(command: F) -> F:
     return cast(F, with_discard)
 
 
-def guest_timeout(command: F) -> F:
-    seconds = Number(0, 86400, min_open=True)
+def guest_timeout(questions: int = 1) -> Callable[[F], F]:
+    """Each question starts vnpu in the guest, which takes an emulated guest tens of seconds."""
+    seconds, default = Number(0, 86400, min_open=True), questions * TIMEOUT
     help_text = "Give up on a guest that has not answered by then."
     return click.option(
-        "--timeout", type=seconds, default=TIMEOUT, show_default=True, metavar="SECONDS", help=help_text
-    )(command)
+        "--timeout", type=seconds, default=default, show_default=True, metavar="SECONDS", help=help_text
+    )
 
 
 def show_progress() -> None:

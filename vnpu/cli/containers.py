@@ -19,7 +19,7 @@ _in_vm = click.option("--vm", metavar="VM", help="Look in this VM's guest.")
 
 @common.reporting("container-list", "name", "vm", "slice", "state", "exit_code")
 @_in_vm
-@common.guest_timeout
+@common.guest_timeout()
 def list_containers(manager: Manager, vm: str | None, timeout: float) -> object:
     """List the containers here and in running VMs.
 

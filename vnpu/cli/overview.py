@@ -63,7 +63,7 @@ def demo(target: Target, transport: str, as_json: bool) -> None:
 
 
 @click.command("tree")
-@common.guest_timeout
+@common.guest_timeout()
 @common.as_json
 @click.pass_obj
 def tree(target: Target, timeout: float, as_json: bool) -> None:

@@ -169,7 +169,7 @@ def guest_exec(target: Target, name: str, command: tuple[str, ...], timeout: flo
 
 @click.command("guest-info")
 @_vm
-@common.guest_timeout
+@common.guest_timeout(questions=3)
 @common.as_json
 @click.pass_obj
 def guest_info(target: Target, name: str, timeout: float, as_json: bool) -> None:
