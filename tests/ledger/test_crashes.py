@@ -37,9 +37,9 @@ def assert_gone(host):
 
 @pytest.mark.parametrize(
     ("verb", "expected"),
-    [  # Thirteen steps, and the commit.
+    [  # Thirteen steps, and the commit. Before that, a delete takes a step to record the VM's storage.
         ("apply", [False] * 27 + [True]),
-        pytest.param("delete", [True] + [False] * 27, marks=pytest.mark.long),
+        pytest.param("delete", [True] * 3 + [False] * 31, marks=pytest.mark.long),
     ],
 )
 def test_kill_9_around_every_step(host, images, verb, expected):
