@@ -166,7 +166,7 @@ def test_bad_input_fails_with_the_reason(ansible, host):
     cases = [
         (task("slice", CHECK, name="b", card="npu0", share=50), 4, "25%"),
         (task("slice", name="b", card="nope", share=5), 3, "There is no card 'nope'"),
-        (task("slice", name="b", card="npu0"), 2, "The key 'share' is missing"),
+        (task("slice", name="b", card="npu0"), 2, "The slice has no size"),
         (task("vfs", card=yaml.safe_load("0000:03:00.0"), count=1), 3, "put it in quotes"),
         (task("card", name="--help"), 3, "There is no card '--help'"),
         (task("card", name="npu0", state="absent"), 1, "in use by slice 'a'"),

@@ -91,7 +91,7 @@ def test_libvirt_takes_each_edit_and_gives_the_original_back(host, sample):
         stack.callback(manager.ledger.close)
         vm_tuning.attach(manager, VM, "a", repin=False, explain=False)
         assert "<shmem name='vnpu-a'>" in domain.XMLDesc()
-        vm_tuning.change(manager, VM, lambda draft: vm_changes.detach(draft, VM, "a"))
+        vm_tuning.change(manager, vm_changes.detach, VM, "a")
         assert_same(domain.XMLDesc(SECRETS), original)
 
 
@@ -167,7 +167,7 @@ def test_a_guest_that_does_not_let_go_keeps_its_slice(host, monkeypatch):
         host.run("attach-slice", VM, "a")
         manager = Manager(host.layout, default_uri())
         with contextlib.closing(manager.ledger), pytest.raises(VnpuError, match="has not let go of vnpu-a"):
-            vm_tuning.change(manager, VM, lambda draft: vm_changes.detach(draft, VM, "a"))
+            vm_tuning.change(manager, vm_changes.detach, VM, "a")
         assert slice_row(host) == (f"vm/{VM}", "available", "ivshmem")
         assert all("<shmem" in domain.XMLDesc(flags) for flags in (0, SECRETS))
         domain.destroy()

@@ -28,6 +28,7 @@ def _converter() -> "Converter":
         hook = make_dict_unstructure_fn(kind, converter, _cattrs_omit_if_default=issubclass(kind, Sparse))
         return hook if issubclass(kind, Sparse) else lambda value: (plain := hook(value)) | plain.pop("extra")
 
+    converter.register_structure_hook_func(lambda kind: kind is object, lambda plain, _: plain)
     converter.register_unstructure_hook_func(
         lambda kind: isinstance(kind, type) and hasattr(kind, "_asdict"), lambda row: to_plain(row._asdict())
     )
