@@ -13,7 +13,7 @@ from vnpu.manager.core import Manager
 from vnpu.types.codec import to_plain
 from vnpu.types.errors import BadInput, NotReady
 from vnpu.types.host import Emulator
-from vnpu.types.spec import Spec, VmSpec
+from vnpu.types.spec import SliceSpec, Spec, VmSpec
 
 
 @pytest.fixture
@@ -91,3 +91,18 @@ def test_qemu_is_asked_before_the_ledger_is_locked(rig, monkeypatch):
     with pytest.raises(NotReady, match="lacks vfio-user"):
         manager.apply(Spec(vms=(VmSpec("v", emulator="/bin/true", transport="vfio-user"),)))
     assert locked and not any(locked)
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_asked"),
+    [
+        ({}, False),
+        ({"slices": (SliceSpec("a", share=500),)}, True),
+        ({"resources": {"VGPU": 1}}, True),
+        ({"aliases": {"npu": 1}}, True),
+        ({"arch": "aarch64"}, True),
+    ],
+)
+def test_qemu_is_asked_only_where_its_answer_can_matter(rig, keys, is_asked):
+    manager, vm = Manager(rig.layout, URI), VmSpec("v", **{"emulator": "/bin/true", "arch": "x86_64"} | keys)
+    assert bool(manager.with_emulators(manager.observe(False), [vm]).hypervisor.emulators) == is_asked

@@ -133,6 +133,7 @@ class Manager:
     def with_emulators(self, host: Host, vms: Collection[VmSpec]) -> Host:
         """With what the QEMUs of these VMs can do. Asking takes long, so it is never done under the ledger's lock."""
         hypervisor, is_here = host.hypervisor, self._libvirt_applies and not domains.is_remote(self.uri)
+        vms = [vm for vm in vms if not _suits_any_qemu(host, vm)]
         existing = [domain for vm in vms if (domain := hypervisor.domain(vm.name))]
         paths = [vm.emulator or host.settings.emulator for vm in vms]
         paths += [facts.emulator_path for domain in existing for facts in domain.facts]
@@ -373,3 +374,9 @@ def _owned(spec: Spec, resources: dict[str, Resource]) -> dict[str, Resource]:
 def _warn(plan: Plan) -> None:
     for warning in plan.warnings if plan.changes or plan.previews else ():
         log.warning("%s", warning)
+
+
+def _suits_any_qemu(host: Host, vm: VmSpec) -> bool:
+    is_new = key_of("vm", vm.name) not in host.resources and host.hypervisor.domain(vm.name) is None
+    has_devices = vm.slices or vm.aliases or vm.resources or vm.transport
+    return is_new and not has_devices and (vm.arch or host.topology.arch) == "x86_64"
