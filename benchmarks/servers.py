@@ -10,6 +10,7 @@ from benchmarks.placement import process
 from vnpu.linux.machine import find_layout
 from vnpu.manager.target import Target
 from vnpu.tools.images import ensure
+from vnpu.types.storage import STORAGE
 
 COUNT = 8
 
@@ -47,7 +48,7 @@ def _measure(with_slices: bool) -> tuple[float, float]:
 
 def _remove_everything(folder: Path) -> None:
     manager = Target.of(None, folder, None, None).manager()
-    manager.delete(manager.ledger.resources())
+    manager.delete(manager.ledger.resources(), discard=STORAGE)
 
 
 if __name__ == "__main__":
