@@ -37,7 +37,8 @@ def assert_gone(host):
 
 @pytest.mark.parametrize(
     ("verb", "expected"),
-    [  # Thirteen steps, and the commit. Before that, a delete takes a step to record the VM's storage.
+    [  # Two boundaries for each of thirteen steps, and for the commit. A delete has three more pairs: it records the
+        # VM's storage before its commit, and afterwards a second plan commits and removes that storage.
         ("apply", [False] * 27 + [True]),
         pytest.param("delete", [True] * 3 + [False] * 31, marks=pytest.mark.long),
     ],
