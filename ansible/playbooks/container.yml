@@ -11,8 +11,8 @@
       name: "{{ vnpu_name | default('vnpu.vnpu.container') }}"
       containers: >-
         {%- set placed = [] -%}
-        {%- for one in vnpu_containers -%}
-        {%- set _ = placed.append(one | combine({'slice': {'card': vnpu_card_name} | combine(one.slice)})) -%}
+        {%- for container in vnpu_containers -%}
+        {%- set _ = placed.append(container | combine({'slice': {'card': vnpu_card_name} | combine(container.slice)})) -%}
         {%- endfor -%}
         {{ placed }}
   tasks:

@@ -9,10 +9,10 @@
     vnpu_card_name: "{{ vnpu_card | default('npu0') }}"
     vnpu_vm_parts: >-
       {%- set parts = {'slices': [], 'containers': []} -%}
-      {%- for one in vnpu_containers -%}
-      {%- set cut = {'name': vnpu_vm.name ~ '-' ~ one.name, 'card': vnpu_card_name} | combine(one.slice) -%}
+      {%- for container in vnpu_containers -%}
+      {%- set cut = {'name': vnpu_vm.name ~ '-' ~ container.name, 'card': vnpu_card_name} | combine(container.slice) -%}
       {%- set _ = parts.slices.append(cut) -%}
-      {%- set _ = parts.containers.append(one | combine({'slice': {'from': cut.name}})) -%}
+      {%- set _ = parts.containers.append(container | combine({'slice': {'from': cut.name}})) -%}
       {%- endfor -%}
       {{ parts }}
     vnpu_spec:
