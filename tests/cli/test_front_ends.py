@@ -106,3 +106,8 @@ def test_qemu_is_asked_before_the_ledger_is_locked(rig, monkeypatch):
 def test_qemu_is_asked_only_where_its_answer_can_matter(rig, keys, is_asked):
     manager, vm = Manager(rig.layout, URI), VmSpec("v", **{"emulator": "/bin/true", "arch": "x86_64"} | keys)
     assert bool(manager.with_emulators(manager.observe(False), [vm]).hypervisor.emulators) == is_asked
+
+
+def test_qemu_is_asked_for_a_vm_that_exists_since_it_may_hold_slices_already(rig):
+    manager, vm = Manager(rig.layout, URI), VmSpec("test", emulator="/bin/true", arch="x86_64")
+    assert "/bin/true" in manager.with_emulators(manager.observe(True), [vm]).hypervisor.emulators
