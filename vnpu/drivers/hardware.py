@@ -34,7 +34,7 @@ from vnpu.types.units import WHOLE, ceil_div, format_share, format_size
 T = TypeVar("T")
 # Where a request names none, the first that can serve it is used. A new one costs a file and an entry here.
 MECHANISMS: dict[str, Mechanism] = {
-    mdev.via: mdev for mdev in (Mdev(), NvidiaVgpu(), AscendVnpu(), NvidiaMig(), Sriov(), Passthrough())
+    mechanism.via: mechanism for mechanism in (Mdev(), NvidiaVgpu(), AscendVnpu(), NvidiaMig(), Sriov(), Passthrough())
 }
 _OWNERS = {"vm": "VMs", "container": "containers"}
 
