@@ -28,13 +28,18 @@ def _address(path: Path) -> Iterator[str]:
 
 
 def listen(path: Path, mode: int) -> socket.socket:
-    """Listen without blocking, in place of any socket that a dead server left."""
-    path.unlink(missing_ok=True)
+    """Listen without blocking, in place of any socket that a dead server left.
+
+    The two change places in one step: a waiting client that found none would take its slice for deleted.
+    """
+    new = path.with_name(f".vnpu-{path.name}")
+    new.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
-    with _address(path) as address:
+    with _address(new) as address:
         listener.bind(address)
-    path.chmod(mode)
+    new.chmod(mode)
     listener.listen(128)
+    new.replace(path)
     listener.setblocking(False)
     return listener
 
