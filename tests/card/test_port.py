@@ -1,5 +1,6 @@
 """A real port and card, with this test playing QEMU and a guest that may be hostile."""
 
+import contextlib
 import mmap
 import os
 import select
@@ -7,14 +8,16 @@ import socket
 import struct
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.machine import eventually
+from tests.support.machine import eventually, kill
 from tests.support.models import NEGATE, assert_works
+from vnpu.guest.agent import Agent
 from vnpu.guest.link import Link
 from vnpu.linux import daemons
 from vnpu.manager import Manager
@@ -24,12 +27,15 @@ from vnpu.types.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuErro
 from vnpu.types.spec import SliceSpec
 from vnpu.types.units import MIB
 from vnpu.wire import control, sockets
+from vnpu.wire.channel import Channel
 from vnpu.wire.ring import HEADER_SIZE, QUEUE_SIZE
 from vnpu.wire.window import MAX_LEASES, PAGE_SIZE, Identity
 
 
 class PlayedGuest:
     """Takes ivshmem's greeting as QEMU does, and offers the agent's Link what its PCI driver would."""
+
+    recall = dma = None
 
     def __init__(self, path):
         self.qemu = sockets.connect(path, 10)
@@ -38,6 +44,9 @@ class PlayedGuest:
         self._descriptors = memory, self._doorbell, self.interrupt = [passed[0] for _, passed in greeting[2:]]
         self.window = memoryview(mmap.mmap(memory, 0))
         self.link = Link(self, Identity.unpack(bytes(self.window[:PAGE_SIZE])))
+
+    def is_present(self):
+        return True
 
     def ring_doorbell(self):
         os.eventfd_write(self._doorbell, 1)
@@ -168,6 +177,52 @@ def test_a_guest_opens_only_its_own_slices_and_queues(plug):
             with pytest.raises(BadInput):
                 guest.link.call("open", queue=queue, slice=name)
         assert guest.link.call("open", queue=62, slice=None) == {"parts": []}
+
+
+@contextlib.contextmanager
+def half_started(card):
+    """The card as the next command has it for a moment after a crash: answering, with no slice yet."""
+    supervisor, folder = card.json("card-info", "npu0")["supervisor_pid"], card.layout.card_folder("npu0")
+    arguments = Path(f"/proc/{supervisor}/cmdline").read_text().split("\0")[-3:-1]
+    kill(supervisor)
+    eventually(lambda: daemons.pid_of(folder) is None)
+    daemons.ensure(folder, "vnpu.card.supervisor", *arguments)
+    try:
+        yield
+    finally:
+        card.run("slice-list")
+
+
+def test_a_card_that_is_starting_again_does_not_say_that_a_guests_slice_is_gone(card, plug):
+    with plug() as guest:
+        guest.link.call("set_leases", leases=[lease("x")])
+        with half_started(card):
+            for op in ("open", "describe", "status", "totals", "set_leases"):
+                with pytest.raises(NotReady, match="starting again"):
+                    guest.link.call(op, queue=1, slice="x", leases=[])
+        assert guest.link.call("open", queue=1, slice="x") == {"parts": []}
+
+
+def test_an_agent_asks_for_its_slices_until_the_card_takes_them(card, plug, tmp_path, monkeypatch):
+    monkeypatch.setattr(sockets, "DEVICES_FOLDER", tmp_path / "devices")
+    with plug() as guest, ThreadPoolExecutor(1) as pool:
+        agent = Agent(guest, guest.link.window.identity, tmp_path, tmp_path / "slices", tmp_path)
+
+        def served(ask):
+            asked = pool.submit(ask)
+            while not asked.done():
+                agent._loop.step(0.01)
+            return asked.result()
+
+        def connect():
+            Channel.connect(tmp_path / "slices/x" / sockets.SLICE_SOCKET, 10).hang_up()
+
+        served(lambda: control.call(tmp_path, "put_slice", **lease("x")))
+        agent._link.up = False  # As when the card has kept it waiting too long.
+        with half_started(card), pytest.raises(NotReady):
+            served(connect)
+        served(connect)
+        assert leases_on(card) == [("x", 1)]
 
 
 def test_each_qemu_gets_a_clean_window_and_a_second_is_turned_away(card, plug):

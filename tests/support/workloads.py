@@ -37,8 +37,8 @@ for n in itertools.count():
     try:
         assert session.run(None, {"x": np.float32([n])})[0] == -n
         print("ok", n, flush=True)
-    except VnpuError:
-        print("failed", n, flush=True)
+    except VnpuError as error:
+        print("failed", n, repr(error), flush=True)
     time.sleep(0.5)
 """,
     # Moves so many MiB each way, then makes each kind of mistake.

@@ -82,7 +82,11 @@ class Agent:
             sys.exit()  # Without vfio-pci, nothing tells the agent of an unplug.
         if not self._link.up:
             self._relay.drop_all()
-            self._link.call("set_leases", leases=list(self._leases.values()), policy=self._policy)
+            try:
+                self._link.call("set_leases", leases=list(self._leases.values()), policy=self._policy)
+            except NotReady:
+                self._link.up = False  # So that it asks again when the card is back.
+                raise
 
     def _set_leases(self, leases: dict[str, Document], policy: str | None) -> None:
         self._restore_link()

@@ -63,20 +63,21 @@ def test_a_dead_agent_costs_a_clear_error(host, guest):
 
 def failed_calls_around(guest, mishap):
     """Of the container `steady`, once it has carried on with no call left out."""
-    failures = sum(line.startswith("failed") for line in guest.steady_lines())
+    earlier = len(guest.steady_lines())
     mishap()
     time.sleep(2)  # Calls meet the gap before the next command mends it.
     count = len(guest.steady_lines())
     eventually(lambda: any(line.startswith("ok") for line in guest.steady_lines()[count + 1 :]), 120)
     lines = guest.steady_lines()
     assert [int(line.split()[1]) for line in lines] == list(range(len(lines)))
-    return sum(line.startswith("failed") for line in lines) - failures
+    return [line for line in lines[earlier:] if line.startswith("failed")]
 
 
 @pytest.mark.parametrize("role", ["worker_pid", "scheduler_pid", "supervisor_pid"])
 def test_a_container_in_the_guest_carries_on_after_kill_9(host, guest, role):
     pid = (guest.leases("b")[0]["usage"] | host.json("card-info", "npu0"))[role]
-    assert failed_calls_around(guest, lambda: kill(pid)) <= (role != "scheduler_pid")
+    failed = failed_calls_around(guest, lambda: kill(pid))
+    assert len(failed) <= (role != "scheduler_pid") and "NotFound" not in str(failed), failed
 
 
 def test_a_container_and_the_guests_policy_outlive_kill_9_of_the_agent(guest):
@@ -91,7 +92,8 @@ def test_a_container_and_the_guests_policy_outlive_kill_9_of_the_agent(guest):
             gaps.append(time.monotonic() - began)
 
         # The call under way is lost. Each later one waits 10 s for the agent, which an emulated guest is slow to start.
-        assert failed_calls_around(guest, restart) <= 1 + gaps[0] // 10
+        failed = failed_calls_around(guest, restart)
+        assert len(failed) <= 1 + gaps[0] // 10 and "NotFound" not in str(failed), failed
         card = guest.json("card-info", "b")
         assert card["policy"] == "weighted" and card["agent_pid"] != agent
     finally:

@@ -67,7 +67,10 @@ class CardClient:
             | {key: optional(entry, key, kind) for key, kind in _LEASE_MAY_HAVE.items()}
             for entry in asked
         ]
-        control.call(self._card_folder, "set_leases", root=self._name, leases=leases, policy=policy)
+        try:
+            control.call(self._card_folder, "set_leases", root=self._name, leases=leases, policy=policy)
+        except NotFound as error:  # A port ends before its slice is deleted, so the card is yet to be told of it.
+            raise NotReady("The card is starting again. If that lasts, run any vnpu command on the host.") from error
         self._leases, self._policy = leases, policy
 
     def _status(self, _: Document) -> Document:
