@@ -7,7 +7,7 @@ from vnpu.monitor import measures
 
 def test_deviation_counts_a_slice_that_gets_too_much_as_well():
     # 400 x 25% = 100, 400 x 25% = 100, 400 x 50% = 200.
-    assert measures.deviations(400, [(0.25, 92), (0.25, 103), (0.5, 200)]) == approx([8, 3, 0])
+    assert [measures.deviation(400, *own) for own in ((0.25, 92), (0.25, 103), (0.5, 200))] == approx([8, 3, 0])
 
 
 def test_loss():
@@ -21,11 +21,6 @@ def test_fluctuation():
     assert measures.fluctuation([0.44, 0.40, 0.50, 0.41]) == approx(1.25)
     assert measures.fluctuation([0.4]) == 1
     assert measures.fluctuation([]) is None
-
-
-def test_offset():
-    # 120 / 4 = 30.
-    assert measures.offsets(120, [30, 28, 33, 25]) == approx([0, 2, 3, 5])
 
 
 def test_a_card_without_a_reading_counts_as_full_while_occupied():

@@ -127,7 +127,7 @@ def _slices_of(card: str, before: Sample, after: Sample) -> list[SliceFigures]:
         row.memory_utilization = _percent(row.memory_used, row.memory)
         row.utilization = _percent(row.measured_share, row.promised_share)
         if row.measured_share is not None and row.promised_share and (row.demand or 0) >= _ALWAYS_WORKING:
-            row.offset = round(measures.deviations(100, [(row.promised_share / 100, row.measured_share)])[0], 3)
+            row.offset = round(measures.deviation(100, row.promised_share / 100, row.measured_share), 3)
             row.shortfall = _percent(max(row.promised_share - row.measured_share, 0), row.promised_share)
     return list(rows.values())
 

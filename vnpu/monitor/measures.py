@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 
-def deviations(baseline: float, slices: Iterable[tuple[float, float]]) -> list[float]:
-    """|P·a - p| for each slice's part of the card `a` and throughput `p`. Formula 1 is their sum.
+def deviation(baseline: float, part: float, throughput: float) -> float:
+    """|P·a - p|, for a slice's `part` of the card. Formula 1 sums it over the slices; clause 8.1 calls it the offset.
 
-    A card that does 200 a second alone, with halves doing 95 and 102, gives 5 and 2.
+    A card that does 200 a second alone, with a half that does 95, gives 5.
     """
-    return [abs(baseline * part - throughput) for part, throughput in slices]
+    return abs(baseline * part - throughput)
 
 
 def loss(seconds_alone: float, seconds_on_slice: float, part: float) -> float:
@@ -27,11 +27,6 @@ def loss(seconds_alone: float, seconds_on_slice: float, part: float) -> float:
 def fluctuation(mean_seconds: Sequence[float]) -> float | None:
     """Formula 3: the slowest of equal slices' mean times over the fastest's."""
     return max(mean_seconds) / min(mean_seconds) if mean_seconds and min(mean_seconds) > 0 else None
-
-
-def offsets(whole: float, equal_slices: Sequence[float]) -> list[float]:
-    """Clause 8.1: how far each of N equal slices is from one Nth of the whole."""
-    return deviations(whole, ((1 / len(equal_slices), granted) for granted in equal_slices))
 
 
 def card_utilization(samples: Iterable[tuple[bool, float | None]], only_occupied: bool = False) -> float | None:

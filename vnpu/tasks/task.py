@@ -6,7 +6,7 @@ from vnpu.tasks.conditions import Conditions
 from vnpu.types.spec import Image, Volume
 from vnpu.types.units import WHOLE
 
-WAITING, RUNNING, FINISHED, FAILED, CANCELLED = STATES = ("waiting", "running", "finished", "failed", "cancelled")
+WAITING, RUNNING, FINISHED, FAILED, CANCELLED = "waiting", "running", "finished", "failed", "cancelled"
 STRATEGIES = ("pack", "spread")
 ORIGIN_PREFIX = "task/"  # A spec's origin is a name or an absolute path, so none begins like this.
 

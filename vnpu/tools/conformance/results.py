@@ -93,6 +93,6 @@ def _task(model: str, asked: int, count: TaskCount, baseline: float) -> Row:
         "throughput": count.throughput,
         "baseline": baseline,
         "expected": baseline * part,
-        "deviation": measures.deviations(baseline, [(part, count.throughput)])[0],
+        "deviation": measures.deviation(baseline, part, count.throughput),
         "loss": measures.loss(1 / baseline, 1 / count.throughput, part),
     }
