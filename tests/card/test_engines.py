@@ -100,7 +100,7 @@ def test_an_engine_claims_the_card_beneath_it(rig, told):
     with pytest.raises(BadInput, match="cannot preempt at level 3 on a device"):
         on_gpu(rig, "gpu", 1, "--preemption-level", 3)
     on_gpu(rig, "gpu", 1)
-    assert set(told["configure"]["device_nodes"]) == {"/dev/nvidia3", "/dev/nvidiactl"}
+    assert set(told["configure"]["device_nodes"]) == {"/dev/nvidia3", "/dev/nvidiactl", "/dev/nvidia-uvm"}
     assert told["configure"]["environment"] == {"CUDA_VISIBLE_DEVICES": "GPU-12ab"}
     assert rig.json("card-info", CARD)["held_by"] == "the card 'gpu'"
     assert rig.json("card-info", "gpu")["preemption_level"] == 1

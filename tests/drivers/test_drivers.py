@@ -1,5 +1,7 @@
 """One contract, for every driver and mechanism."""
 
+import copy
+
 import pytest
 
 from tests.support.rig import CARD, CASES
@@ -13,6 +15,8 @@ from vnpu.types.plan import STEP_TYPES
 def case(request, rig):
     set_up, *facts = CASES[request.param]
     set_up(rig)
+    if request.param == "fpga-vf":  # A slice that has no owner is otherwise cut for a container, or goes whole.
+        rig.cut = lambda name, *how, card, cut=rig.cut: cut(name, *how, "--via", "fpga-vf", card=card)
     yield "npu0" if request.param == "emulated" else CARD, *facts
     if request.param == "emulated":
         for row in rig.json("slice-list"):
@@ -21,7 +25,8 @@ def case(request, rig):
 
 
 def everything(rig):
-    tools = [(dict(getattr(tool, "vnpus", {})), dict(getattr(tool, "instances", {}))) for tool in rig.programs.values()]
+    tools = [copy.deepcopy([vars(tool).get(key) for key in ("chips", "afus")]) for tool in rig.programs.values()]
+    tools += [dict(vars(tool).get("instances", {})) for tool in rig.programs.values()]
     return (
         rig.kernel.state(),
         tools,
@@ -36,6 +41,7 @@ def test_every_mechanism_has_a_case():
 
 def test_a_card_fills_refuses_and_is_given_back_as_it_was(rig, case):
     card, via, share, count = case
+    how = {"via": via} if via == "fpga-vf" else {}
     before, asked = everything(rig), rig.changes()
     rig.run("slice-create", "planned", "--card", card, "--share", share, "--dry-run")
     assert rig.changes() == asked
@@ -49,7 +55,7 @@ def test_a_card_fills_refuses_and_is_given_back_as_it_was(rig, case):
     with pytest.raises(DoesNotFit):
         rig.cut("extra", "--share", share, card=card)
     asked = rig.changes()
-    assert not rig.json("apply", rig.spec(slices=[{"name": "s0", "card": card, "share": share}]))["changed"]
+    assert not rig.json("apply", rig.spec(slices=[{"name": "s0", "card": card, "share": share, **how}]))["changed"]
     assert not rig.json("restore")["changed"] and rig.changes() == asked
     rig.run("slice-delete", *(row["name"] for row in rows))
     assert everything(rig) == before
@@ -85,11 +91,7 @@ def test_restore_brings_back_the_same_slice_after_a_reboot(rig, case):
     card, _, share, _ = case
     row = rig.cut("a", "--share", share, card=card)
     before = everything(rig)
-    rig.kernel.reboot()
-    for tool in rig.programs.values():
-        vars(tool).update(
-            mode="docker", vnpus={}, instances={}, compute_instances={}, mig=vars(tool).get("mig") and False
-        )
+    rig.reboot()
     rig.layout.cdi_file("a").unlink(missing_ok=True)
     rig.run("restore")
     assert everything(rig) == before and rig.json("slice-info", "a") == row

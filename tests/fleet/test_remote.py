@@ -165,3 +165,11 @@ def test_both_ends_notice_a_pulled_cable_and_neither_minds_a_quiet_command(desk,
     alpha.plug(False)
     assert "alpha dropped out" in process.communicate()[1] and process.returncode == 5
     eventually((alpha.home / "ended").exists)
+
+
+def test_of_an_agents_many_keys_only_the_named_one_is_offered(desk):
+    """sshd allows six tries, and the right key is the agent's eighth."""
+    others = "for n in $(seq 7); do ssh-keygen -q -t ed25519 -N '' -f ~/key; ssh-add -q ~/key; rm ~/key*; done"
+    script = f"{others}; ssh-add -q ~/.ssh/id_ed25519; vnpu -c {ALPHA} slice-list"
+    (desk.home / ".ssh/config").write_text("IdentityFile ~/.ssh/id_ed25519.pub\nIdentitiesOnly yes\n")
+    assert "npu0" in desk.call("ssh-agent", "sh", "-c", script).stdout

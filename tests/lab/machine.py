@@ -1,8 +1,9 @@
-"""The lab: a VM that plays a two-node host with an IOMMU, SR-IOV, a shared IOMMU group and an mdev parent.
+"""The lab: a VM that plays a two-node host with an IOMMU, SR-IOV, a shared IOMMU group, mdevs and an FPGA.
 
 It has no network. Run this module for a root shell in it, or with `test` to run the tests in tests/lab/inside.
 """
 
+import json
 import shlex
 import shutil
 import subprocess
@@ -11,7 +12,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from tests.lab import build
+from tests.lab import build, fpga_card
+from tests.support import bitstreams
 from tests.support.emulated_host import EmulatedHost
 from vnpu.guest import guest_package
 
@@ -39,12 +41,22 @@ class Lab(EmulatedHost):
     hardware, kernel_options = HARDWARE, "intel_iommu=on"
     image = staticmethod(build.image)
 
+    def prepare(self):
+        super().prepare()
+        fpga_card.serve(self.folder / "fpga")
+
+    def command(self, console):
+        socket = {"type": "unix", "path": str(self.folder / "fpga")}
+        card = {"driver": "vfio-user-pci", "socket": socket, "bus": "pcie.0", "addr": "9"}
+        return [*super().command(console), "-device", json.dumps(card)]
+
     def install(self):
         """This checkout's vnpu, as a guest gets it, and the tests."""
         package = self.folder / "package"
         shutil.rmtree(package, ignore_errors=True)
         guest_package.write(package)
         shutil.copytree(Path(__file__).with_name("inside"), package / "tests")
+        shutil.copy(bitstreams.__file__, package / "tests")
         with tarfile.open(self.share / "vnpu.tar", "w") as archive:
             archive.add(package, ".")
         assert self.run(INSTALL) == 0

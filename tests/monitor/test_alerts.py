@@ -148,7 +148,7 @@ def test_a_failing_receiver_is_reported_and_keeps_no_other_from_hearing():
 
 
 def test_alert_test_and_alert_list(rig):
-    rig.ascend().health = "Critical"
+    rig.ascend().chips[0].health = "Critical"
     file = settings(rig.folder, receivers=[{"slice": "none", "command": ["tee", str(rig.folder / "told")]}])
     rig.run("--settings", file, "alert-test")
     assert json.loads((rig.folder / "told").read_text())["alert"] == "test"

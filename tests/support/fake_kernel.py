@@ -6,13 +6,14 @@ import shutil
 import threading
 from pathlib import Path
 
+from tests.support.fake_nvml import VGPU_TYPES
 from tests.support.sysfs_tree import Tree
 
 
 class FakeKernel(Tree):
     def __init__(self, root):
         super().__init__(root)
-        self.writes, self.defaults, self.mdev_parents = [], {}, {}
+        self.writes, self.defaults, self.mdev_parents, self.instincts, self.vf_rules = [], {}, {}, {}, {}
         self.vf_delay, self.vf_limit, self.failures, self.fatal_resets, self.on_vf = 0, None, {}, set(), None
         self.write("bus/pci/drivers/vfio-pci")
 
@@ -54,6 +55,8 @@ class FakeKernel(Tree):
                 self.make_vfs(self.folder(address), 0)
             self._driver_override(self.folder(address), "")
             self.bind(address, self.defaults[address])
+        for gpu in self.instincts.values():
+            gpu.partition("SPX")
         self.writes.clear()
 
     def accept(self, path, value):
@@ -90,7 +93,7 @@ class FakeKernel(Tree):
         threading.Timer(self.vf_delay, appear).start() if self.vf_delay else appear()
 
     def offer_mdevs(self, address, types, totals):
-        """Each type has a description, and what it uses of `totals`."""
+        """Each type has a description, what it uses of `totals`, and perhaps a name."""
         self.mdev_parents[self.folder(address)] = types, totals
         self._count(self.folder(address))
 
@@ -98,9 +101,10 @@ class FakeKernel(Tree):
         types, totals = self.mdev_parents[parent]
         made = [path.parents[1].name for path in parent.glob("mdev_supported_types/*/devices/*")]
         left = {key: total - sum(types[name][1].get(key, 0) for name in made) for key, total in totals.items()}
-        for name, (description, uses) in types.items():
+        for name, (description, uses, *label) in types.items():
             room = min(left[key] // count for key, count in uses.items() if count)
             self.write(parent / "mdev_supported_types" / name, description=description, available_instances=room)
+            self.write(parent / "mdev_supported_types" / name, name=label[0] if label else name)
 
     def _create(self, kind, uuid):
         if (kind / "available_instances").read_text() == "0\n":
@@ -120,7 +124,12 @@ class FakeKernel(Tree):
     def _sriov_numvfs(self, folder, value):
         if int(value) and int((folder / "sriov_numvfs").read_text()):
             raise OSError(errno.EBUSY, "Device or resource busy")
+        if not self.vf_rules.get(folder, lambda _: True)(int(value)):
+            raise OSError(errno.EINVAL, "Invalid argument")
         self.make_vfs(folder, int(value))
+
+    def _current_compute_partition(self, folder, mode):
+        self.instincts[folder.name].partition(mode)
 
     def _driver_override(self, folder, value):
         (folder / "driver_override").write_text(f"{value or '(null)'}\n")
@@ -140,4 +149,14 @@ class FakeKernel(Tree):
             (folder / "config").write_bytes(b"\xff" * 64)
 
     def _current_vgpu_type(self, folder, value):
+        """Once a GPU has a vGPU, its VFs list only types of that size, and none once it is full or they have one."""
         (folder / "current_vgpu_type").write_text(f"{value}\n")
+        self.list_vgpu_types((folder.parent / "physfn").resolve())
+
+    def list_vgpu_types(self, gpu):
+        made = {vf: int((vf / "current_vgpu_type").read_text()) for vf in gpu.glob("virtfn*/nvidia")}
+        sizes = [VGPU_TYPES[kind][1] for kind in made.values() if kind]
+        fitting = {kind: name for kind, (name, size) in VGPU_TYPES.items() if {*sizes} <= {size} and sum(sizes) < 80}
+        for vf, own in made.items():
+            rows = [f"{kind:<6}: NVIDIA {name}" for kind, name in fitting.items() if not own]
+            self.write(vf, creatable_vgpu_types="\n".join(["ID    : vGPU Name", *rows]))

@@ -17,6 +17,7 @@ PROFILES = {
     pynvml.NVML_GPU_INSTANCE_PROFILE_4_SLICE: ("4g.40gb", 5, 4, 1, 40448, (0,), 4),
     pynvml.NVML_GPU_INSTANCE_PROFILE_7_SLICE: ("7g.80gb", 0, 7, 1, 81152, (0,), 8),
 }
+VGPU_TYPES = {10: ("H100-20A", 20), 11: ("H100-20C", 20), 12: ("H100-40C", 40), 13: ("H100-80C", 80)}
 BY_ID = {profile[1]: profile for profile in PROFILES.values()}
 COMPUTE_SLICES = (1, 2, 3, 4, 7)  # By NVML's constant, which is also the profile's id.
 GPU, PEER = 100, 101  # Handles. That of an instance is one more than its first memory slice.
@@ -45,7 +46,7 @@ class Nvml:
     def __init__(self, address, mig):
         self.handles, self.mig, self.opened, self.changes = {address: GPU}, mig, 0, []
         self.instances, self.compute_instances = {}, {}  # Their profiles' ids, by first memory slice.
-        self.lost, self.busy = set(), set()
+        self.lost, self.busy, self.compute_mode = set(), set(), pynvml.NVML_COMPUTEMODE_DEFAULT
 
     def __getattr__(self, name):
         function = getattr(type(self), name.removeprefix("nvml"))
@@ -81,6 +82,25 @@ class Nvml:
     def DeviceGetPowerUsage(self, _, milliwatts):
         fill(milliwatts, value=70250)
 
+    def DeviceGetComputeMode(self, _, mode):
+        fill(mode, value=self.compute_mode)
+
+    def DeviceGetSupportedVgpus(self, _, count, types):
+        if types is None:
+            fill(count, value=len(VGPU_TYPES))
+            return pynvml.NVML_ERROR_INSUFFICIENT_SIZE
+        types[:] = list(VGPU_TYPES)
+        return None
+
+    def VgpuTypeGetName(self, kind, name, _):
+        name.value = f"NVIDIA {VGPU_TYPES[kind][0]}".encode()
+
+    def VgpuTypeGetFramebufferSize(self, kind, size):
+        fill(size, value=int(VGPU_TYPES[kind][1] * (1 << 30)))
+
+    def VgpuTypeGetMaxInstances(self, _, kind, count):
+        fill(count, value=int(80 // VGPU_TYPES[kind][1]))
+
     def DeviceGetMigMode(self, _gpu, current, _pending):
         return NOT_SUPPORTED if self.mig is None else fill(current, value=self.mig)
 
@@ -93,6 +113,7 @@ class Nvml:
             return NOT_SUPPORTED
         name, profile, slices, most, memory, *_ = PROFILES[constant]
         sizes = {"sliceCount": slices, "instanceCount": most, "memorySizeMB": memory}
+        sizes |= {"decoderCount": slices, "jpegCount": slices}
         return fill(info, name=f"MIG {name}".encode(), id=profile, **sizes)
 
     def DeviceGetGpuInstancePossiblePlacements_v2(self, _, profile, places, count):

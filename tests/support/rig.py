@@ -10,12 +10,14 @@ import pynvml
 import yaml
 from click.testing import CliRunner
 
-from tests.support import fake_vendors
+from tests.support import bitstreams, fake_vendors
+from tests.support.fake_amd import Instinct
+from tests.support.fake_fpga import Fpga
 from tests.support.fake_kernel import FakeKernel
 from tests.support.fake_nvml import Nvml
 from tests.support.machine import CARD_CPU
 from vnpu.cli.main import cli
-from vnpu.drivers import device_nodes, vf_count
+from vnpu.drivers import device_nodes, driver_files, vf_count
 from vnpu.libvirt import domains
 from vnpu.linux import device_use, kernel, resets, tools
 from vnpu.linux.machine import find_layout
@@ -43,6 +45,7 @@ class Rig:
             (device_nodes, "LINGER"): 0,
             (device_nodes, "DEV"): self.dev,
             (device_use, "PROC"): self.proc,
+            (driver_files, "ASCEND_INSTALL_INFO"): folder / "ascend_install.info",
             (vf_count, "NVIDIA_SCRIPT"): folder / "sriov-manage",
             (tools, "find"): lambda name: name if name in self.programs else find(name),
             (tools, "run"): lambda name, *given, **how: (
@@ -128,15 +131,57 @@ class Rig:
             yield
         (self.proc / "77").unlink()
 
-    def ascend(self, mode="docker"):
-        self.kernel.add(CARD, "devdrv_device_driver")
-        self.programs["npu-smi"] = tool = fake_vendors.NpuSmi(CARD, self.dev)
+    def ascend(self, mode="docker", family="310P", cards=1):
+        chips = fake_vendors.chips_of(family, cards)
+        for address in dict.fromkeys(chip.address for chip in chips):
+            self.kernel.add(address, "devdrv_device_driver", ids=f"19e5:{fake_vendors.FAMILIES[family].pci_id}")
+        self.programs["npu-smi"] = tool = fake_vendors.NpuSmi(family, chips, self.dev)
         tool.mode = mode
         if mode == "VM":
             self.kernel.offer_mdevs(CARD, *fake_vendors.mdev_types())
-        for node in ("davinci2", "davinci_manager", "devmm_svm", "hisi_hdc"):
+        for node in (*(f"davinci{chip.node}" for chip in chips), "davinci_manager", "devmm_svm", "hisi_hdc"):
             (self.dev / node).touch()
         return tool
+
+    def amd(self, address=CARD, **how):
+        return Instinct(self.kernel, self.dev, address, **how)
+
+    def fpga(self, ports=2):
+        """With a blank bitstream in the settings."""
+        self.programs["FPGA"] = card = Fpga(self.kernel, self.dev, CARD, ports)
+        self._monkeypatch.setattr(kernel, "ioctl", card.ioctl)
+        self.settings(blank_bitstreams=[str(bitstreams.write(self.folder / "blank.gbs", bitstreams.BLANK))])
+        return card
+
+    def settings(self, **content):
+        (self.folder / "settings.yaml").write_text(yaml.safe_dump(content))
+        self._monkeypatch.setenv("VNPU_SETTINGS", str(self.folder / "settings.yaml"))
+
+    def reboot(self):
+        self.kernel.reboot()
+        for tool in self.programs.values():
+            if isinstance(tool, Fpga):
+                tool.reboot()
+            for chip in vars(tool).get("chips", ()):
+                chip.vnpus.clear()
+            vars(tool).update(mode="docker", instances={}, compute_instances={}, mig=vars(tool).get("mig") and False)
+        subprocess.run(["rm", "-f", *self.layout.run.glob("loaded-*")], check=True)
+
+    def container(self, name="c", env=None, **wanted):
+        """Returns what podman, which here only takes note, was asked to run."""
+        asked = []
+
+        def podman(*arguments):
+            asked.extend(arguments if "run" in arguments else ())
+            return fake_vendors.answer("[]")
+
+        self.programs["podman"] = podman
+        own = {"name": name, "image": str(self.dev), "command": ["true"], "env": env or {}, "slice": wanted}
+        self.run("apply", self.spec(name=name, containers=[own]))
+        return asked
+
+    def nodes(self, name):
+        return [node["path"].removeprefix("/dev/") for node in self.cdi(name)["deviceNodes"]]
 
     def nvidia(self, mig=None, vfs=0):
         self.kernel.add(CARD, "nvidia", vfs=vfs, ids="10de:2330", kind=0x030200)
@@ -146,18 +191,18 @@ class Rig:
         minors = "".join(f"gpu3/gi{n}/access {n * 10}\ngpu3/gi{n}/ci0/access {n * 10 + 1}\n" for n in range(1, 9))
         self.kernel.write(self.proc / f"driver/nvidia/gpus/{CARD}", information="Device Minor: \t 3")
         self.kernel.write(self.proc / "driver/nvidia-caps", **{"mig-minors": minors})
-        for node in ("nvidia3", "nvidiactl"):
+        for node in ("nvidia3", "nvidiactl", "nvidia-uvm"):
             (self.dev / node).touch()
         return tool
 
     def vgpu(self):
         def on_vf(address):
-            types = "ID    : vGPU Name\n11   : NVIDIA H100-20C\n12   : NVIDIA H100-40C\n13   : NVIDIA H100-80C"
             self.kernel.bind(address, "nvidia")
-            self.kernel.write(self.kernel.folder(address) / "nvidia", creatable_vgpu_types=types, current_vgpu_type=0)
+            self.kernel.write(self.kernel.folder(address) / "nvidia", current_vgpu_type=0)
 
         def manage(flag, address):
             self.kernel.make_vfs(self.kernel.folder(address), 4 * (flag == "-e"))
+            self.kernel.list_vgpu_types(self.kernel.folder(address))
             return fake_vendors.answer("")
 
         self.nvidia(vfs=4)
@@ -166,7 +211,16 @@ class Rig:
         self.run("card-set", CARD, "--vfs", 4)
 
 
-NVIDIA_TYPES = {f"nvidia-{n}": (f"framebuffer={16384 // n}M, max_instance={n}", {"memory": 16 // n}) for n in (2, 4, 8)}
+def _t4_type(size, kind):
+    about = (
+        f"num_heads=4, frl_config=60, framebuffer={size << 10}M, max_resolution=5120x2880, max_instance={16 // size}"
+    )
+    return about, {"memory": size}, f"GRID T4-{size}{kind}"
+
+
+# As a T4 numbers them: the classes that have no CUDA come first.
+T4_TYPES = {223: (2, "B"), 226: (2, "A"), 227: (4, "A"), 228: (8, "A"), 231: (2, "Q"), 232: (4, "Q"), 233: (8, "Q")}
+NVIDIA_TYPES = {f"nvidia-{number}": _t4_type(*kind) for number, kind in T4_TYPES.items()}
 
 
 def nvidia_mdev(rig):
@@ -184,4 +238,10 @@ CASES = {
     "nvidia-mdev": (nvidia_mdev, "mdev", 20, 4),
     "nvidia-vgpu": (lambda rig: rig.vgpu(), "vgpu", 50, 2),
     "nvidia-mig": (lambda rig: rig.nvidia(mig=True), "mig", 40, 2),
+    "ascend-duo": (lambda rig: rig.ascend(family="300I Duo"), "vnpu", 25, 4),
+    "ascend-910a": (lambda rig: rig.ascend(family="910A"), "vnpu", 25, 4),
+    "ascend-910b": (lambda rig: rig.ascend(family="910B"), "vnpu", 25, 4),
+    "amd": (lambda rig: rig.amd(), "partition", 25, 4),
+    "fpga": (lambda rig: rig.fpga(), "fpga", 50, 2),
+    "fpga-vf": (lambda rig: rig.fpga(ports=1), "fpga-vf", 100, 1),
 }

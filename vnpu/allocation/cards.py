@@ -75,7 +75,7 @@ def options(inventory: Inventory, spec: SliceSpec, owner: str | None) -> tuple[l
         try:
             found += _options_on(inventory, card, ask, owner)
         except (BadInput, DoesNotFit, NotReady) as error:
-            refused[card.name] = str(error)
+            refused[card.name] = str(error).removeprefix(f"{card.name}: ")
     return found, refused
 
 
@@ -126,7 +126,9 @@ def _options_on(inventory: Inventory, card: Card, spec: SliceSpec, owner: str | 
     if card.offers:
         whole = grants[0].via == "passthrough"
         attachment = driver.attachment(host, card, grants[0], spec.name, owner) if whole else Attachment("", "")
-        if obstacle := devices.obstacle(host.topology, card, attachment, devices.holders(inventory), ()):
+        # An alias may go on to take the rest of a group, as of a board's NVSwitches. That is checked once it has.
+        alike = [other.address or "" for other, _ in _matching(inventory, spec, spec.match)] if spec.match else []
+        if obstacle := devices.obstacle(host.topology, card, attachment, devices.holders(inventory), alike):
             raise DoesNotFit(obstacle)
         source = inventory.card(min(attachment.functions, default=card.name)) or card
     if free.instances <= 0:
@@ -140,10 +142,14 @@ def _matching(inventory: Inventory, spec: SliceSpec, match: DeviceMatch) -> Iter
     """As in Nova, a function that can have VFs is given whole only to an alias that asks for type-PF."""
     for function in inventory.host.topology.functions.values():
         card = inventory.card(function.address)
-        if card is None or function.parent or match.vendor not in (None, function.vendor):
+        if card is None or function.parent:
             continue
         kinds = ("type-pf",) if function.max_vfs else ("type-pci", None)
-        if match.device_type in kinds and match.device in (None, function.device):
+        if match.device_type in kinds and match.has(function.vendor, function.device):
             yield card, replace(spec, via="passthrough")
-        elif match.device_type in ("type-vf", None) and function.max_vfs and match.device in (None, function.vf_device):
+        elif (
+            match.device_type in ("type-vf", None)
+            and function.max_vfs
+            and match.has(function.vendor, function.vf_device)
+        ):
             yield card, replace(spec, via="sriov")

@@ -8,8 +8,6 @@ from vnpu.types.settings import Settings
 from vnpu.types.spec import ContainerSpec, DeviceMatch, SliceSpec, Spec, VmSpec
 from vnpu.types.units import parse_name
 
-_PCI_CLASS = re.compile(r"CUSTOM_PCI_([0-9A-F]{4})_([0-9A-F]{4})")  # Nova's class for a device that is given none.
-
 
 def with_plain_slices(spec: Spec, settings: Settings) -> Spec:
     def containers(wanted: tuple[ContainerSpec, ...]) -> tuple[ContainerSpec, ...]:
@@ -55,6 +53,6 @@ def alias_unit(name: str, settings: Settings) -> SliceSpec:
 def resource_unit(name: str, settings: Settings) -> SliceSpec:
     if name in settings.resources:
         return settings.resources[name]
-    if ids := _PCI_CLASS.fullmatch(name):
-        return SliceSpec("", match=DeviceMatch(int(ids[1], 16), int(ids[2], 16)))
+    if match := DeviceMatch.of_class(name):
+        return SliceSpec("", match=match)
     raise BadInput(f"This host does not say what one {name} is. Add it to `resources` in the settings.")

@@ -136,7 +136,8 @@ class Placer:
             [o for o in want if self._may_use(o.card, nodes, p)] for want, p in zip(self._wants, policies, strict=True)
         ]
         uncovered = frozenset(nodes if each_node else ()) - {card.numa_node for card in self._fixed}
-        choices = list(self._chooser.choices(wants, nodes, uncovered))
+        most = 1 if self._request.tuning.separate_cards else len(wants)
+        choices = list(self._chooser.choices(wants, nodes, uncovered, most))
         if not choices:
             usable = len({option.card.name for want in wants for option in want})
             self._refused[_name(nodes)] = f"{usable} cards with room are near enough, and {len(wants)} slices need one"

@@ -114,11 +114,15 @@ class Host:
         ceiling: float | None = None,
         via: str | None = None,
         policy: str | None = None,
+        decoders: int | None = None,
+        encoders: int | None = None,
+        bitstream: PathLike | None = None,
     ) -> Outcome:
         """From a `template`, or to a `share` and `memory`. With no `card` or `parent`, the host's strategy chooses."""
         wanted = {"name": name, "card": card, "from": parent, "template": template, "share": share, "memory": memory}
         terms = {"priority": priority, "ceiling": ceiling, "via": via, "policy": policy}
-        return self._create({"slices": [wanted | terms]}, "create_slice")
+        engines = {"decoders": decoders, "encoders": encoders, "bitstream": bitstream and os.fspath(bitstream)}
+        return self._create({"slices": [{**wanted, **terms, **engines}]}, "create_slice")
 
     def resize_slice(
         self,

@@ -66,7 +66,8 @@ def changing(name: str, slow: bool = False) -> Callable[[Callable[..., Plan | Ou
         def run(target: Target, /, dry_run: bool, as_json: bool, **given: Any) -> None:
             if slow:
                 show_progress()
-            print_change(change(target.manager(dry_run), **given), as_json, dry_run)
+            manager = target.manager(dry_run)
+            print_change(change(manager, **given), as_json, manager.dry_run)
 
         return as_json(dry_run(click.command(name)(click.pass_obj(functools.wraps(change)(run)))))
 

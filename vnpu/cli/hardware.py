@@ -1,6 +1,8 @@
 """Commands about real cards, and about keeping a host as its ledger says."""
 
 import json
+from pathlib import Path
+from typing import IO
 
 import click
 
@@ -14,7 +16,7 @@ from vnpu.types.plan import Plan
 from vnpu.types.records import describe
 
 
-@common.reporting("template-list", "name", "via", "share", "memory", "fits", "problem")
+@common.reporting("template-list", "name", "via", "share", "memory", "fits", "label", "video", "problem")
 @click.argument("card")
 def template_list(manager: Manager, card: str) -> object:
     """List a card's named sizes, with how many more of each would fit.
@@ -23,6 +25,34 @@ def template_list(manager: Manager, card: str) -> object:
     vnpu template-list 0000:81:00.0
     """
     return reports.templates(manager, card)
+
+
+@common.changing("slice-load")
+@click.argument("name", metavar="SLICE")
+@click.argument("bitstream", type=click.Path(path_type=Path, readable=False))
+def slice_load(manager: Manager, name: str, bitstream: Path) -> Plan:
+    """Load a bitstream into a slice's FPGA region. The card's other regions go on working.
+
+    vnpu slice-load a resnet.gbs
+    """
+    return hardware.load_region(manager, name, bitstream)
+
+
+@click.command("report")
+@click.argument("file", type=click.File("w", atomic=True, lazy=True), default="-")
+@click.pass_obj
+def report(target: Target, file: IO[str]) -> None:
+    """Write all that vnpu reads of this host's cards into one file, without serial numbers or names.
+
+    With the option --report, vnpu then plans for that host on any other.
+
+    vnpu report host.json
+    vnpu --report host.json template-list 0000:81:00.0
+    """
+    from vnpu.tools import host_report
+
+    text = json.dumps(host_report.record(target), indent=1, sort_keys=True)
+    click.echo(text, file)
 
 
 @click.command("host-mode")

@@ -19,10 +19,13 @@ from vnpu.cli.index import MODULE_OF, unknown_command
 from vnpu.linux import signals
 from vnpu.logs import writing
 from vnpu.logs.events import EVENT
-from vnpu.types.errors import NotReady, VnpuError
+from vnpu.types.errors import BadInput, NotReady, VnpuError
 
 if TYPE_CHECKING:
     from vnpu.config.input_file import InputFile
+
+
+_FOR_A_REPORT = ("nodeinfo", "card-list", "card-info", "template-list", "slice-create", "apply", "domxml")
 
 
 def _lacking(error: ModuleNotFoundError) -> str:
@@ -64,7 +67,7 @@ class _LazyGroup(click.Group):
             raise unknown_command(args[0])
         name, command, arguments = super().resolve_command(ctx, args)
         uri = ctx.params.get("uri") or os.environ.get("LIBVIRT_DEFAULT_URI", "")
-        if command and uri.startswith("qemu+ssh:") and not ctx.resilient_parsing:
+        if command and uri.startswith("qemu+ssh:") and not ctx.params.get("report") and not ctx.resilient_parsing:
             from vnpu.cli.forwarding import forward
 
             _set_up_logging(ctx.params["verbose"])
@@ -109,10 +112,11 @@ def _path_option(name: str, meaning: str, **checks: Any) -> Callable[[Callable[.
 @_path_option("state-dir", "The ledger's folder.", file_okay=False)
 @_path_option("sysfs-root", "The folder that holds devices/ and bus/.", exists=True, file_okay=False)
 @_path_option("settings", "The host's settings file.", exists=True, dir_okay=False)
+@click.option("--report", type=click.Path(path_type=Path), help="Plan for the host that `vnpu report` has described.")
 @click.option("-v", "--verbose", is_flag=True, help="Name each step as it starts.")
 @click.version_option(__version__, prog_name="vnpu")
 @click.pass_context
-def cli(context: click.Context, /, uri: str | None, verbose: bool, **paths: Path | None) -> None:
+def cli(context: click.Context, /, uri: str | None, verbose: bool, report: Path | None, **paths: Path | None) -> None:
     """Split accelerators, and hand the slices to VMs and containers.
 
     With no command it opens a shell, which keeps these options.
@@ -127,6 +131,13 @@ def cli(context: click.Context, /, uri: str | None, verbose: bool, **paths: Path
     _set_up_logging(verbose)
     context.meta.setdefault(FILES, context.obj or {})
     context.obj = Target.of(uri, **paths)
+    if report:
+        from vnpu.tools.host_report import played
+
+        if uri or context.invoked_subcommand not in _FOR_A_REPORT:
+            raise BadInput(f"A report answers only these, without -c: {', '.join(_FOR_A_REPORT)}.")
+        context.obj = context.with_resource(played(report, context.obj))
+        return
     writing.keep_in(context.obj.layout.state, f"vnpu-{context.invoked_subcommand or 'shell'}")
     if context.invoked_subcommand is None:
         from vnpu.cli.shell import Shell

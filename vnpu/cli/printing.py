@@ -16,6 +16,7 @@ from vnpu.types.reports import Outcome
 _MOST_INDENTED_ROWS = 100  # More get a line each: Python indents JSON five times as slowly as it writes it.
 _SIZES = ("memory", "free_memory", "max_memory", "memory_used", "disk")
 _SHARES = ("share", "free_share", "share_of_card", "ceiling")
+_RARE = ("label", "video")  # Columns that are shown only if a row has them.
 
 
 class Done(NamedTuple):
@@ -72,6 +73,7 @@ def print_rows(reports: Sequence[object], json_wanted: bool, *keys: str) -> None
         print_json(reports)
         return
     rows = to_plain(reports) if reports else []
+    keys = tuple(key for key in keys if key not in _RARE or any(row.get(key) for row in rows))
     click.echo(
         "\n".join(table_lines([list(map(_label, keys)), *([cell(key, row.get(key)) for key in keys] for row in rows)]))
     )
@@ -102,7 +104,7 @@ def cell(key: str, value: Any) -> str:
         return units.format_cpus(value)
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if key == "properties":
+    if key in ("properties", "video"):
         value = [f"{name}={setting}" for name, setting in value.items()]
     text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     return text if text.isprintable() else "".join(filter(str.isprintable, text))  # It may have come from a guest.
@@ -131,7 +133,7 @@ def _label(key: str) -> str:
 
 def _detail_lines(row: Mapping[str, Any], indent: str) -> Iterator[str]:
     for key, value in row.items():
-        members = [value] if value and isinstance(value, dict) and key != "properties" else value
+        members = [value] if value and isinstance(value, dict) and key not in ("properties", "video") else value
         if isinstance(members, list | tuple) and members and isinstance(members[0], dict):
             yield f"{indent}{_label(key)}:"
             for member in members:

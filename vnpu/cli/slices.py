@@ -39,6 +39,9 @@ _CEILING_HELP = "It follows its load between its share and this."
 @_POLICY
 @click.option("--template", metavar="NAME", help="A size from template-list, instead of a share.")
 @click.option("--via", type=click.Choice(VIAS), help="How a real card is cut.  [default: by the card]")
+@click.option("--decoders", metavar="N", help="The video decoders that it needs, on a real card.")
+@click.option("--encoders", metavar="N", help="The video encoders that it needs.")
+@click.option("--bitstream", metavar="FILE", help="Load this into its region of an FPGA.")
 @click.option("--mac", metavar="ADDRESS", help="Of a NIC's VF.")
 @click.option("--vlan", metavar="N", help="Of a NIC's VF.")
 @click.option("--spoof-check/--no-spoof-check", default=None, help="Whether a NIC's VF must send from its own MAC.")

@@ -37,6 +37,8 @@ def check_container(spec: ContainerSpec) -> None:
 
 
 def check_vm(vm: VmSpec) -> None:
+    if vm.tuning.counted_vcpus not in (None, vm.vcpus):
+        raise BadInput(f"resources:VCPU and resources:PCPU add up to {vm.tuning.counted_vcpus}. Give so many `vcpus`.")
     if (vm.initrd or vm.cmdline) and not vm.kernel:
         raise BadInput("`initrd` and `cmdline` go with `kernel`. Add it, or remove them.")
     if (vm.files or vm.containers) and (vm.image is None or vm.agent is False):

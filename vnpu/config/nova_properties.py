@@ -1,6 +1,9 @@
 """Reading Nova's flavor properties, in Nova's own spelling and units."""
 
+import itertools
 import re
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from vnpu.config import spec_values as read
@@ -11,8 +14,8 @@ from vnpu.types.spec import SliceSpec, Tuning
 
 cpu_policy = read.one_of("shared", "dedicated", "mixed")
 affinity = read.one_of("required", "preferred", "legacy", "socket")
-_MOST_NODES, _MOST_DEVICES, _MOST_KEYS = 128, 256, 512
-_COUNTED = re.compile(r"hw:numa_(cpus|mem)\.(0|[1-9][0-9]{0,2})|resources:(VGPU|CUSTOM_[A-Z0-9_]+)")
+_MOST_NODES, _MOST_DEVICES, _MOST_KEYS, _MOST_VCPUS = 128, 256, 512, 4096
+_COUNTED = re.compile(r"hw:numa_(cpus|mem)\.(0|[1-9][0-9]{0,2})|resources[\w-]{0,64}:(VGPU|[PV]CPU|CUSTOM_[A-Z0-9_]+)")
 _FIELDS = {
     "hw:cpu_dedicated_mask": "dedicated_mask",
     "hw:cpu_thread_policy": "thread_policy",
@@ -32,6 +35,9 @@ _KEYS: Keys = {
     "hw:mem_page_size": lambda size: _page_size(size),
     "hw:pci_numa_affinity_policy": affinity,
     "pci_passthrough:alias": lambda aliases: _aliases(aliases),
+    "group_policy": read.one_of("none", "isolate"),
+    "vnpu:decoders": read.number(0, _MOST_DEVICES),
+    "vnpu:encoders": read.number(0, _MOST_DEVICES),
     "vnpu:share": read.share,
     "vnpu:memory": read.size,
     "vnpu:template": Value.text,
@@ -51,9 +57,8 @@ def vm_fields(value: Value) -> dict[str, Any]:
     # The first three are there so that a misspelt key finds its nearest.
     for key in ("hw:numa_cpus.0", "hw:numa_mem.0", "resources:VGPU", *(key.text() for key, _ in value.pairs())):
         if match := _COUNTED.fullmatch(key):
-            keys[key] = {"cpus": read.cpus, "mem": read.number(1, 1 << 30), None: read.number(0, _MOST_DEVICES)}[
-                match[1]
-            ]
+            count = read.number(0, _MOST_VCPUS if match[3] in ("PCPU", "VCPU") else _MOST_DEVICES)
+            keys[key] = {"cpus": read.cpus, "mem": read.number(1, 1 << 30), None: count}[match[1]]
     if len(keys) > _MOST_KEYS:
         raise value.error(f"There are over {_MOST_KEYS} properties. Leave some out.")
     found = value.fields(keys)
@@ -62,10 +67,33 @@ def vm_fields(value: Value) -> dict[str, Any]:
         numa_memory=tuple(megabytes * units.MIB for megabytes in _series(value, found, "hw:numa_mem")),
         **{field: found[key] for key, field in _FIELDS.items() if key in found},
     )
-    resources = {key.partition(":")[2]: count for key, count in found.items() if key.startswith("resources:")}
-    policy = {"cpu_policy": found["hw:cpu_policy"]} if "hw:cpu_policy" in found else {}
-    counted = {"aliases": found.get("pci_passthrough:alias", {}), "resources": resources}
-    return {"tuning": tuning, "slices": _slices(value, found), **counted, **policy}
+    resources = Counter[str]()
+    for key, amount in found.items():
+        if key.startswith("resources"):  # A suffix names a group, all of which comes from one provider.
+            resources[key.partition(":")[2]] += amount
+    shared, dedicated = resources.pop("VCPU", 0), resources.pop("PCPU", 0)
+    fields = {"cpu_policy": found["hw:cpu_policy"]} if "hw:cpu_policy" in found else {}
+    if shared or dedicated:
+        if fields or tuning.dedicated_mask:
+            raise value.error("As in Nova, give either resources:VCPU and resources:PCPU, or hw:cpu_policy.")
+        fields = {"cpu_policy": "mixed" if shared and dedicated else "dedicated" if dedicated else "shared"}
+        mask = _dedicated_vcpus(shared, dedicated, tuning) if shared and dedicated else None
+        tuning = replace(tuning, counted_vcpus=shared + dedicated, dedicated_mask=mask)
+    if found.get("group_policy") == "isolate":
+        groups = [amount for key, amount in found.items() if re.match("resources[^:]", key) and amount]
+        if len(groups) > 1 and max(groups) > 1:
+            raise value.error("With group_policy=isolate, vnpu keeps apart only groups of one device each.")
+        tuning = replace(tuning, separate_cards=len(groups) > 1)
+    fields |= {"aliases": found.get("pci_passthrough:alias", {}), "resources": dict(resources)}
+    return {"tuning": tuning, "slices": _slices(value, found), **fields}
+
+
+def _dedicated_vcpus(shared: int, dedicated: int, tuning: Tuning) -> str:
+    """Nova deals the shared vCPUs out to the guest's nodes in turn, each from its first."""
+    count, nodes = shared + dedicated, tuning.numa_nodes or 1
+    cells = tuning.numa_cpus or [range(count * node // nodes, count * (node + 1) // nodes) for node in range(nodes)]
+    dealt = [vcpu for row in itertools.zip_longest(*cells) for vcpu in row if vcpu is not None]
+    return units.format_cpus(sorted(dealt[shared:]))
 
 
 def _slices(value: Value, found: dict[str, Any]) -> tuple[SliceSpec, ...]:

@@ -1,6 +1,7 @@
 """Reading a host's settings."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from vnpu.config import alert_settings, nova_properties, user_code, yaml_file
@@ -24,6 +25,7 @@ def load_settings(path: Path) -> Settings:
         "aliases": _aliases,
         "resources": lambda classes: {name.text(): read.slice_spec(unit) for name, unit in classes.pairs()},
         "templates": lambda templates: {read.name(name): _template(size) for name, size in templates.pairs()},
+        "blank_bitstreams": read.list_of(read.path),
         "fleet": _fleet,
         "alerts": alert_settings.rules,
         "receivers": read.list_of(alert_settings.receiver),
@@ -55,22 +57,37 @@ def _fleet(value: Value) -> Fleet:
 
 
 def _aliases(value: Value) -> dict[str, DeviceMatch]:
+    """As in nova.conf, entries of one name match any of their devices, and must agree in the rest."""
     keys: Keys = {
-        "name": Value.text,
+        "name": lambda name: name.text().strip(),
         "vendor_id": _pci_id,
         "product_id": _pci_id,
+        "resource_class": _pci_class,
         "device_type": read.one_of("type-pci", "type-pf", "type-vf"),
         "numa_policy": nova_properties.affinity,
+        "capability_type": read.one_of("pci"),
     }
-    aliases = {}
+    aliases: dict[str, DeviceMatch] = {}
     for item in value.items():
-        fields = item.fields(keys, "name", "vendor_id")
-        if fields["name"] in aliases:
-            raise item.error(f"The alias '{fields['name']}' is repeated. Keep one.")
-        aliases[fields["name"]] = DeviceMatch(
-            *map(fields.get, ("vendor_id", "product_id", "device_type", "numa_policy"))
-        )
+        fields = item.fields(keys, "name")
+        name, ids = fields["name"], fields.get("resource_class") or (fields.get("vendor_id"), fields.get("product_id"))
+        if ids[0] is None:
+            raise item.error(f"The alias '{name}' would match any device. Give it a `vendor_id`.")
+        new = DeviceMatch(ids[0], ids[1], fields.get("device_type"), fields.get("numa_policy"))
+        old = aliases.setdefault(name, new)
+        if (old.device_type, old.affinity or "legacy") != (new.device_type, new.affinity or "legacy"):
+            raise item.error(
+                f"The entries of the alias '{name}' differ in device_type or numa_policy. Make them agree."
+            )
+        if old is not new:
+            aliases[name] = replace(old, more_ids=(*old.more_ids, ids))
     return aliases
+
+
+def _pci_class(value: Value) -> tuple[int, int]:
+    if not (match := DeviceMatch.of_class(value.text().upper())):
+        raise value.error(f"Only Nova's own settings say what {value.text()} is. Give `vendor_id` and `product_id`.")
+    return match.vendor or 0, match.device or 0
 
 
 def _pci_id(value: Value) -> int:

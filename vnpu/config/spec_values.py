@@ -14,6 +14,7 @@ from vnpu.types.spec import PRIORITIES, VIAS, Nic, SliceSpec
 T = TypeVar("T")
 Reader = Callable[[Value], T]
 Keys = dict[str, Reader[object]]
+_MOST_ENGINES = 256
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -108,13 +109,17 @@ def slice_spec(value: Value, *required: str) -> SliceSpec:
         **_RESIZABLE,
         "via": one_of(*VIAS),
         "template": Value.text,
+        "decoders": number(0, _MOST_ENGINES),
+        "encoders": number(0, _MOST_ENGINES),
+        "bitstream": path,
         "mac": lambda mac: mac.parsed(units.parse_mac),
         "vlan": number(0, 4094),
         "spoof_check": boolean,
         "trust": boolean,
     }
     fields = value.fields(keys, *required)
-    if not {"share", "from", "via", "template"} & set(fields) and not units.parse_address(fields.get("card", "")):
+    sizes = {"share", "from", "via", "template", "decoders", "encoders", "bitstream"}
+    if not sizes & set(fields) and not units.parse_address(fields.get("card", "")):
         raise value.error(
             "The slice has no size. Give it a `share` or a `template`, or `via: passthrough` for a whole card."
         )

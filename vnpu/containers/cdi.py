@@ -2,8 +2,9 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vnpu.wire.sockets import DEVICES_FOLDER
 
@@ -30,11 +31,21 @@ def device_file(cdi_name: str, socket_folder: Path, package_folder: Path) -> dic
     return _file(cdi_name, edits)
 
 
-def nodes_file(cdi_name: str, folder: Path, nodes: dict[str, str], files: tuple[str, ...]) -> dict[str, Any]:
+class DriverFiles(NamedTuple):
+    mounts: dict[str, str]  # Host paths by their place in the container.
+    library_path: tuple[str, ...] = ()
+    edits: Mapping[str, list[Any]] = {}  # From a vendor's own generator.
+
+
+def nodes_file(cdi_name: str, folder: Path, nodes: dict[str, str], driver: DriverFiles) -> dict[str, Any]:
     """For a real card: its device nodes, its driver's files, and the folder where its state is told."""
-    shown = {str(DEVICES_FOLDER / folder.name): str(folder), **{file: file for file in files}}
-    devices = [{"path": path, "hostPath": source} for path, source in nodes.items()]
-    return _file(cdi_name, {"deviceNodes": devices, "mounts": _read_only(shown)})
+    edits: dict[str, list[Any]] = {
+        "deviceNodes": [{"path": path, "hostPath": source} for path, source in nodes.items()],
+        "mounts": _read_only({str(DEVICES_FOLDER / folder.name): str(folder), **driver.mounts}),
+    }
+    if driver.library_path:
+        edits["env"] = [f"LD_LIBRARY_PATH={':'.join(driver.library_path)}"]
+    return _file(cdi_name, edits | {key: edits.get(key, []) + more for key, more in driver.edits.items()})
 
 
 def _read_only(sources: dict[str, str]) -> list[dict[str, Any]]:

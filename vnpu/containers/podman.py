@@ -10,7 +10,7 @@ import re
 import resource
 import subprocess
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -191,9 +191,9 @@ def _split_environment(env: dict[str, str]) -> tuple[str, dict[str, str]]:
 
 def _run_arguments(name: str, digest: str, spec: ContainerSpec, attachments: Sequence[Attachment]) -> list[str]:
     image, image_environment = _image_options(spec.image)
-    python_path = (image_environment | spec.env).get("PYTHONPATH")
+    own = image_environment | spec.env
     # Slices have the runtime and their driver's files in common, and podman refuses a mount that is given twice.
-    slices = dict.fromkeys(option for attachment in attachments for option in _slice_options(attachment, python_path))
+    slices = dict.fromkeys(option for attachment in attachments for option in _slice_options(attachment, own))
     labels = [f"--label={_LABEL}={digest}", f"--label={_IMAGE_LABEL}={stamp_of(spec.image)}"]
     options = [f"--name={name}", *labels, *limit_options(), *_spec_options(spec), *slices]
     return ["--pull=never", *options, *image, *spec.command]
@@ -287,15 +287,19 @@ def _spec_options(spec: ContainerSpec) -> list[str]:
     ]
 
 
-def _slice_options(attachment: Attachment, python_path: str | None) -> list[str]:
-    environment = f"--env=PYTHONPATH={':'.join(filter(None, (cdi.RUNTIME_FOLDER, python_path)))}"
-    if machine.is_root() and not (python_path and attachment.kind == "socket"):
-        # `podman exec` gets the container's flags, but not what CDI adds to its environment.
-        return [f"--device={attachment.cdi_name}", *[environment] * (attachment.kind == "socket")]
-    # The same edits as flags: podman 4 reads only root's CDI folders, and CDI would replace PYTHONPATH.
-    if attachment.kind == "devices":
-        edits = cdi.read(Path(attachment.path))["devices"][0]["containerEdits"]
-        devices = [f"--device={node['hostPath']}:{node['path']}" for node in edits["deviceNodes"]]
-        return devices + [f"--volume={mount['hostPath']}:{mount['containerPath']}:ro" for mount in edits["mounts"]]
-    mounts = cdi.mounts(Path(attachment.path).parent, PACKAGE_FOLDER)
-    return [*(f"--volume={source}:{target}:ro" for target, source in mounts.items()), environment]
+def _slice_options(attachment: Attachment, own: Mapping[str, str]) -> list[str]:
+    """A slice's search paths go before the container's `own`."""
+    edits = cdi.read(Path(attachment.path))["devices"][0]["containerEdits"] if attachment.kind == "devices" else {}
+    given = dict(entry.split("=", 1) for entry in edits.get("env", ())) if edits else {"PYTHONPATH": cdi.RUNTIME_FOLDER}
+    paths = {name: path for name, path in given.items() if name in ("PYTHONPATH", "LD_LIBRARY_PATH")}
+    # `podman exec` gets the container's flags, but not what CDI adds to its environment.
+    environment = [f"--env={name}={':'.join(filter(None, (path, own.get(name))))}" for name, path in paths.items()]
+    if machine.is_root() and not any(map(own.get, paths)):
+        return [f"--device={attachment.cdi_name}", *environment]
+    # The same edits as flags: podman 4 reads only root's CDI folders, and CDI would replace a search path.
+    if edits:
+        mounts = {mount["containerPath"]: mount["hostPath"] for mount in edits["mounts"]}
+    else:
+        mounts = cdi.mounts(Path(attachment.path).parent, PACKAGE_FOLDER)
+    devices = [f"--device={node['hostPath']}:{node['path']}" for node in edits.get("deviceNodes", ())]
+    return [*devices, *(f"--volume={source}:{target}:ro" for target, source in mounts.items()), *environment]

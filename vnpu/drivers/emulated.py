@@ -38,12 +38,13 @@ class StartCard(Step, action="emulated.card", summary="starting"):
         if settings.sandbox:
             sandbox.check()
         if address := settings.engine.device:  # Nodes come and go with their driver, so they are looked for each time.
-            nodes, files = device_nodes.whole_card(self.sysfs, address)
+            device_nodes.make_nodes(self.sysfs, address)
+            nodes, driver = device_nodes.whole_card(self.sysfs, address)
             if not nodes:
                 raise NotReady(f"The card {address} has no device nodes for an engine to use. Load its driver.")
             environment = {"CUDA_VISIBLE_DEVICES": uuid} if (uuid := device_nodes.nvidia_uuid(address)) else {}
             settings = replace(
-                settings, device_nodes=nodes, device_files=(*files, *_DRIVER_FACTS), environment=environment
+                settings, device_nodes=nodes, device_files=(*driver.mounts, *_DRIVER_FACTS), environment=environment
             )
         services.ensure(services.CARD, make_daemon_folder(self.folder), str(self.slices), settings.cgroup_prefix)
         control.call(self.folder, "configure", _ENGINE_TIMEOUT, **to_plain(settings))

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from vnpu.drivers import mdev
+from vnpu.drivers.amd import AmdPartition
 from vnpu.drivers.ascend import AscendVnpu
+from vnpu.drivers.fpga import FpgaRegion, FpgaVf
 from vnpu.drivers.mdev import Mdev
 from vnpu.drivers.mechanism import Mechanism, Probe
 from vnpu.drivers.nvidia_mig import NvidiaMig
@@ -25,7 +27,7 @@ from vnpu.types.host import Host
 from vnpu.types.layout import Layout
 from vnpu.types.offer import Offer, Template
 from vnpu.types.plan import Resource, Step
-from vnpu.types.records import Attachment, Card, Grant, Slice
+from vnpu.types.records import Attachment, Card, Grant, Slice, is_vm
 from vnpu.types.reports import Usage
 from vnpu.types.spec import SliceSpec
 from vnpu.types.topology import PciFunction, Topology, is_vfio
@@ -33,9 +35,8 @@ from vnpu.types.units import WHOLE, ceil_div, format_share, format_size
 
 T = TypeVar("T")
 # Where a request names none, the first that can serve it is used. A new one costs a file and an entry here.
-MECHANISMS: dict[str, Mechanism] = {
-    mechanism.via: mechanism for mechanism in (Mdev(), NvidiaVgpu(), AscendVnpu(), NvidiaMig(), Sriov(), Passthrough())
-}
+_ALL = (Mdev(), NvidiaVgpu(), AscendVnpu(), NvidiaMig(), AmdPartition(), FpgaRegion(), FpgaVf(), Sriov(), Passthrough())
+MECHANISMS: dict[str, Mechanism] = {mechanism.via: mechanism for mechanism in _ALL}
 _OWNERS = {"vm": "VMs", "container": "containers"}
 
 
@@ -63,12 +64,21 @@ class HardwareDriver:
         offer = _offer_for(card, request, owner)
         if request.nic and offer.via != Sriov.via:
             raise BadInput("mac, vlan, spoof_check and trust are for a NIC's VF. Leave them out, or use `via: sriov`.")
+        if request.bitstream and offer.via not in (FpgaRegion.via, FpgaVf.via):
+            raise BadInput(f"A bitstream is for a region of an FPGA, and this slice would be cut by {offer.via}.")
         capacity, enforced_by = dict(offer.capacity), MECHANISMS[offer.via].enforced_by
         asked = replace(request, card=None)
         sizes = sorted(_covering(card, offer, request), key=lambda template: _preference(template, capacity))
         like = partial(Grant, via=offer.via, enforced_by=enforced_by, asked=asked)
         return [
-            like(size.share, size.memory, template=size.name, uses=dict(size.uses), details=dict(size.details))
+            like(
+                size.share,
+                size.memory,
+                template=size.name,
+                uses=dict(size.uses),
+                details=dict(size.details),
+                video=size.video,
+            )
             for size in sizes
         ]
 
@@ -97,7 +107,7 @@ class HardwareDriver:
 
     def read(self, layout: Layout, card: Card, slices: Sequence[Slice]) -> Reading:
         details: dict[str, object] = {"mechanisms": [offer.via for offer in card.offers if not offer.obstacle]}
-        details |= _ask_vendors(lambda mechanism: mechanism.details(card)) or {}
+        details |= _ask_vendors(lambda mechanism: mechanism.details(layout.sysfs, card)) or {}
         faults = {granted.name: cause for granted in slices if (cause := _fault(card, granted))}
         intact = {granted.name: Usage() for granted in slices if granted.name not in faults}
         return Reading(details | {"links": list(card.links)}, intact, card.problem, faults)
@@ -107,7 +117,7 @@ def _fault(card: Card, granted: Slice) -> str | None:
     if granted.identity != card.identity:
         return f"The device at {card.address} is now {card.identity}, and was {granted.identity}."
     offer = next((offer for offer in card.offers if offer.via == granted.grant.via), Offer(granted.grant.via))
-    if offer.via in (Passthrough.via, Sriov.via) or granted.grant.instance in dict(offer.instances):
+    if MECHANISMS[offer.via].exists(offer, granted.grant):
         return None
     return offer.obstacle or f"Its {granted.grant.template} is gone from the card. Run `vnpu restore`."
 
@@ -121,6 +131,9 @@ def _card(probe: Probe, function: PciFunction) -> Card:
     # A VF may be what its guest has for a whole card, and then shows no parent.
     listed = function.parent is None and (function.is_accelerator or (function.has_mdev and not function.is_console))
     links = _ask_vendors(lambda mechanism: mechanism.links(probe, function)) if divisible and listed else ()
+    if divisible and listed and (whole := offers[-1]):
+        cause = _ask_vendors(lambda mechanism: mechanism.obstacle_to_containers(probe, function))
+        offers[-1] = whole._replace(container_obstacle=cause)
     return Card(
         name="pci_" + function.address.replace(":", "_").replace(".", "_"),  # As in `virsh nodedev-list`.
         driver="hardware",
@@ -172,7 +185,8 @@ def _serves(mechanism: Mechanism, owner: str | None) -> bool:
 
 
 def _offer_for(card: Card, request: SliceSpec, owner: str | None) -> Offer:
-    is_whole = request.share in (None, WHOLE) and not (request.memory or request.template or request.nic)
+    terms = request.memory, request.template, request.nic, request.decoders, request.encoders, request.bitstream
+    is_whole = request.share in (None, WHOLE) and not any(terms)
     # A real card goes whole only to someone who names it, or asks for that.
     via = request.via or (Passthrough.via if is_whole and request.card and card.address else None)
     names = {via, NvidiaVgpu.via} if via == Mdev.via else {via} if via else set(MECHANISMS) - {Passthrough.via}
@@ -181,10 +195,13 @@ def _offer_for(card: Card, request: SliceSpec, owner: str | None) -> Offer:
     # A vendor's own mechanism says why it cannot be used, rather than give way to bare VFs.
     serving = [offer for offer in serving if offer.via != Sriov.via] or serving
     for offer in serving:
+        if offer.container_obstacle and owner and not is_vm(owner):
+            raise NotReady(f"{card.name}: {offer.container_obstacle}")
         if not offer.obstacle:
             return offer
     if serving:
-        raise (BadInput if via == Passthrough.via else NotReady)(f"{card.name}: {serving[0].obstacle}")
+        causes = " ".join(dict.fromkeys(str(offer.obstacle) for offer in reversed(serving)))
+        raise (BadInput if via == Passthrough.via else NotReady)(f"{card.name}: {causes}")
     if offers:
         served = _OWNERS[MECHANISMS[offers[0].via].serves[0]]
         raise BadInput(
@@ -196,10 +213,14 @@ def _offer_for(card: Card, request: SliceSpec, owner: str | None) -> Offer:
 
 def _covering(card: Card, offer: Offer, request: SliceSpec) -> list[Template]:
     """Those of the smallest size that is enough, since a larger one would take what nobody asked for."""
-    named = [size for size in offer.templates if request.template in (None, size.name, size.name.removeprefix("vnpu-"))]
+    named = [size for size in offer.templates if request.template is None or size.answers_to(request.template)]
     if not named and request.template:
-        names = ", ".join(dict.fromkeys(size.name for size in offer.templates))
+        names = ", ".join(dict.fromkeys(size.label or size.name for size in offer.templates))
         raise BadInput(f"The card {card.name} has no template '{request.template}'. It has: {names}.")
+    if request.template is None:
+        named = [size for size in named if size.computes] or named
+    if request.decoders or request.encoders:
+        named = _with_video(card, named, request)
     if request.memory and named and not any(size.memory for size in named):
         raise BadInput(f"The card {card.name} does not say how much memory a slice has. Leave `memory` out.")
     # A share is rounded down, so a third covers 33.4.
@@ -220,3 +241,16 @@ def _preference(template: Template, capacity: Mapping[str, int]) -> tuple[int, i
     parts = [(count, capacity[key]) for key, count in template.uses if capacity.get(key)]
     greedy = sum(count > ceil_div(total * (template.share + 1), WHOLE) and total > 1 for count, total in parts)
     return template.memory, greedy, -sum(count / total for count, total in parts if total > 1)
+
+
+def _with_video(card: Card, sizes: list[Template], request: SliceSpec) -> list[Template]:
+    known = {size.name: size.video for size in sizes if size.video}
+    if not known:
+        raise BadInput(f"The card {card.name} does not say which video engines such a slice has. Leave those out.")
+    enough = [
+        name for name, has in known.items() if has.decoders >= request.decoders and has.encoders >= request.encoders
+    ]
+    if not enough:
+        wanted = f"{request.decoders} decoders and {request.encoders} encoders"
+        raise DoesNotFit(f"The card {card.name} has no such size with {wanted}. See `vnpu template-list {card.name}`.")
+    return [size for size in sizes if size.name in enough]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from vnpu.drivers import ascend, device_nodes, vf_count
+from vnpu.drivers import ascend, device_nodes, nvidia_vgpu, vf_count
 from vnpu.drivers.mechanism import CardRef, Mechanism, Probe
 from vnpu.linux import device_use, kernel, sysfs
 from vnpu.types.errors import DoesNotFit, NotReady, VnpuError
@@ -24,6 +24,7 @@ _TYPES = "mdev_supported_types"
 
 
 class _Type(NamedTuple):
+    label: str
     description: str
     parents: dict[str, int]  # How many more each would make.
     instances: list[str]
@@ -37,7 +38,8 @@ def _types(parents: Sequence[Path]) -> dict[str, _Type]:
     types: dict[str, _Type] = {}
     for folder in (folder for parent in parents for folder in sorted((parent / _TYPES).glob("*"))):
         if sysfs.text(folder / "device_api") in ("vfio-pci", ""):
-            found = types.setdefault(folder.name, _Type(sysfs.text(folder / "description"), {}, []))
+            about = sysfs.text(folder / "name"), sysfs.text(folder / "description")
+            found = types.setdefault(folder.name, _Type(*about, {}, []))
             found.parents[str(folder.parents[1])] = sysfs.number(folder / "available_instances") or 0
             found.instances.extend(sorted(path.name for path in (folder / "devices").glob("*")))
     return types
@@ -50,7 +52,9 @@ def _ascend_sizes(types: dict[str, _Type]) -> tuple[dict[str, Template], dict[st
     for resource in {resource for use in uses.values() for resource in use}:
         capacity[resource] = max(own.get(resource, 0) * types[name].available for name, own in uses.items())
         capacity[resource] += sum(own.get(resource, 0) * len(types[name].instances) for name, own in uses.items())
-    return {name: ascend.template(name, own, capacity) for name, own in uses.items()}, dict(sorted(capacity.items()))
+    totals = ascend.checked(dict(sorted(capacity.items())))
+    sizes = {name: ascend.template(name, own, totals) for name, own in uses.items()}
+    return {name: size._replace(label=re.sub(r"^vnpu-(p[0-9]+_)?", "", name)) for name, size in sizes.items()}, totals
 
 
 def _plain_sizes(types: dict[str, _Type]) -> dict[str, Template]:
@@ -64,7 +68,9 @@ def _plain_sizes(types: dict[str, _Type]) -> dict[str, Template]:
     for name, kind in types.items():
         stated, memory = (re.search(rf"{key}=([0-9]+)", kind.description) for key in ("max_instance", "framebuffer"))
         most = int(stated[1]) if stated else math.ceil(kind.available / free - 1e-9) or len(kind.instances)
-        sizes[name] = Template(name, max(WHOLE // max(most, 1), 1), int(memory[1]) * MIB if memory else 0)
+        size = Template(name, max(WHOLE // max(most, 1), 1), int(memory[1]) * MIB if memory else 0)
+        is_graphics = name.startswith("nvidia-") and not nvidia_vgpu.computes(kind.label)
+        sizes[name] = size._replace(label=kind.label or None, computes=not is_graphics)
     return sizes
 
 
@@ -74,7 +80,7 @@ def offer_of(parents: Sequence[Path], vfs: int = 0) -> Offer | None:
         return None
     if all(name.startswith("vnpu-") and "aicore num" in kind.description for name, kind in types.items()):
         sizes, capacity = _ascend_sizes(types)
-        memory = ascend.memory_of(capacity)
+        memory = ascend.memory_of(sizes.values())
     else:
         sizes, capacity = _plain_sizes(types), {}
         memory = max(size.memory * (WHOLE // size.share) for size in sizes.values())

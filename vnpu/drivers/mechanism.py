@@ -61,6 +61,10 @@ class Mechanism:
             raise DoesNotFit(f"All {len(offer.vfs)} VFs of the card are taken. Delete a slice, or choose another card.")
         return replace(grant, instance=free)
 
+    def exists(self, offer: Offer, grant: Grant) -> bool:
+        """Whether the card still has what was granted."""
+        return grant.instance in dict(offer.instances)
+
     def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
         """A VM gets its VF, and a container a CDI device."""
         if "vm" in self.serves:
@@ -82,10 +86,14 @@ class Mechanism:
     def health_problem(self, probe: Probe, function: PciFunction) -> str | None:
         return None
 
+    def obstacle_to_containers(self, probe: Probe, function: PciFunction) -> str | None:
+        """Why a container could not compute on the whole card as it is now, with the fix."""
+        return None
+
     def gauges(self, probe: Probe, function: PciFunction) -> Gauges | None:
         return None
 
-    def details(self, card: Card) -> dict[str, object]:
+    def details(self, root: Path, card: Card) -> dict[str, object]:
         return {}
 
 
@@ -97,6 +105,17 @@ def vfs_in(folder: Path) -> list[str]:
     """The VFs whose links resolve, in the order of their numbers."""
     links = [folder / f"virtfn{number}" for number in sysfs.numbered(folder, "virtfn")]
     return [str(sysfs.link_name(link)) for link in links if link.exists()]
+
+
+def future_vfs(folder: Path, count: int) -> list[str]:
+    """Where they will appear, from the routing ids that the card states."""
+    offset, stride = sysfs.number(folder / "sriov_offset"), sysfs.number(folder / "sriov_stride")
+    if offset is None or stride is None:
+        return []
+    domain, bus, rest = folder.name.split(":")
+    own = int(bus, 16) << 8 | int(rest[:2], 16) << 3 | int(rest[3])
+    ids = (own + offset + stride * number for number in range(count))
+    return [f"{domain}:{vf >> 8:02x}:{vf >> 3 & 31:02x}.{vf & 7}" for vf in ids]
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, NewType
 
-from vnpu.drivers.vendor_output import Gauges, unknown_layout
+from vnpu.drivers.vendor_output import Gauges, question, unreadable
 from vnpu.linux import tools
 from vnpu.types.errors import NotReady, VnpuError
 from vnpu.types.units import MIB, parse_address
@@ -14,29 +14,49 @@ MODES = {"container": "0", "vm": "1"}
 _TIMEOUT = 120
 
 
+# A chip has four numbers, which are often equal and sometimes not.
+NpuId = NewType("NpuId", int)  # Of its card: what -i takes.
+ChipId = NewType("ChipId", int)  # Within its card: what -c takes.
+PhysicalId = NewType("PhysicalId", int)  # The N of /dev/davinciN, and its name in the table of links.
+LogicId = NewType("LogicId", int)  # Its place among the chips that the driver has now.
+
+
 class Chip(NamedTuple):
-    npu: int  # With `chip`, what npu-smi's -i and -c take.
-    chip: int
-    device: int | None  # Its logic id, which changes as other cards leave the driver.
+    npu: NpuId
+    chip: ChipId
     address: str
     name: str
     health: str
-    gauges: Gauges | None = None
+    gauges: Gauges
+    logic_id: LogicId | None = None  # A listing shows one of these two at most.
+    physical_id: PhysicalId | None = None
+    place: int = 0  # Behind its PCI function. A Duo has two chips there, where each die of an A3 has its own.
 
 
 class Usage(NamedTuple):
-    total: dict[str, int]  # Its free figures leave out what the chip keeps for itself, and so mislead.
+    total: dict[str, int]  # The free figures are not kept: an idle chip shows less memory free than it can give.
     vnpus: dict[int, str]  # Each one's template, by id.
     busy: frozenset[int]  # A container is using these. The others may well have an owner.
 
 
-def run(*arguments: object) -> str:
+@question
+def is_installed() -> bool:
+    return tools.find("npu-smi") is not None
+
+
+@question
+def info(*arguments: object) -> str:
+    """Without the list of processes and containers' ids, which are tenants' business."""
+    return re.sub(r"\b[0-9a-f]{12}\b", "0" * 12, re.split(r".*\| Process id", _run("info", *arguments))[0])
+
+
+def _run(*arguments: object) -> str:
     done = tools.run("npu-smi", *map(str, arguments), timeout=_TIMEOUT, check=False)
     return done.stdout + done.stderr
 
 
 def change(*arguments: object) -> None:
-    check_success(run("set", "-t", *arguments), " ".join(map(str, arguments)))
+    check_success(_run("set", "-t", *arguments), " ".join(map(str, arguments)))
 
 
 def check_success(output: str, action: str) -> None:
@@ -46,54 +66,66 @@ def check_success(output: str, action: str) -> None:
 
 
 def mode() -> str:
-    output = run("info", "-t", "vnpu-mode")
+    output = info("-t", "vnpu-mode")
     match = re.search(r"vnpu-mode\s*:\s*(docker|vm)\b", output, re.IGNORECASE)
-    if not match:
-        raise unknown_layout("npu-smi info -t vnpu-mode", output)
-    return "vm" if match[1].lower() == "vm" else "container"
+    if not match and "cannot be executed on a VM" not in output:  # A guest can cut only for containers.
+        raise unreadable("npu-smi info -t vnpu-mode", output)
+    return "vm" if match and match[1].lower() == "vm" else "container"
 
 
 def chips() -> list[Chip]:
-    """Each with its device number."""
-    found = parse_info(run("info"))
-    numbers = parse_mapping(run("info", "-m")) if any(chip.device is None for chip in found) else {}
-    return [chip._replace(device=numbers.get((chip.npu, chip.chip), chip.device)) for chip in found]
+    return parse_info(info())
 
 
-def physical_id(chip: Chip, nodes: Collection[int]) -> int:
-    """The N of its /dev/davinciN, among the `nodes` that exist. npu-smi maps only from that to a chip."""
-    # Logic ids close up, so the node at that place in the order is nearly always the one.
-    for number in sorted(nodes, key=lambda node: sum(other < node for other in nodes) != chip.device):
-        fields = dict(re.findall(r"(\w[\w ]*\w)\s*:\s*([0-9]+)", run("info", "-t", "phyid-remap", "-p", number)))
+def physical_id(chip: Chip, nodes: Sequence[PhysicalId]) -> PhysicalId:
+    """Among the /dev/davinci `nodes` that exist, in order. npu-smi maps only from a physical id to a chip."""
+    if chip.physical_id is not None:
+        return chip.physical_id
+    # Logic ids close up, so the node at that place is nearly always the one. A training chip's is its card's number.
+    likely = [PhysicalId(chip.npu)] if chip.logic_id is None else nodes[chip.logic_id : chip.logic_id + 1]
+    for node in sorted(nodes, key=lambda node: node not in likely):
+        fields = dict(re.findall(r"(\w[\w ]*\w)\s*:\s*([0-9]+)", info("-t", "phyid-remap", "-p", node)))
         if (fields.get("NPU ID"), fields.get("Chip ID")) == (str(chip.npu), str(chip.chip)):
-            return number
+            return node
     # Where npu-smi lacks that question, the two ids are the same if no card is missing.
-    if chip.device is not None and set(nodes) == set(range(len(nodes))) and chip.device in nodes:
-        return chip.device
+    logic_id = parse_mapping(info("-m")).get((chip.npu, chip.chip))
+    if logic_id is not None and list(nodes) == list(range(len(nodes))) and logic_id < len(nodes):
+        return nodes[logic_id]
     raise NotReady(
         f"`npu-smi info -t phyid-remap` does not say which /dev/davinci node the card {chip.address} has, so a "
         "tenant could get another card's. Check that its node exists, or update Huawei's driver."
     )
 
 
-def usage(npu: int, chip: int) -> Usage:
-    return parse_usage(run("info", "-t", "info-vnpu", "-i", npu, "-c", chip))
+def usage(chip: Chip) -> Usage:
+    output = info("-t", "info-vnpu", "-i", chip.npu, "-c", chip.chip)
+    if "SMP mode" in output:
+        raise NotReady(f"{unreadable('npu-smi', output)} Set the NPUs' work mode to AMP in the server's BMC.")
+    return parse_usage(output)
 
 
 def parse_info(output: str) -> list[Chip]:
+    """Each chip has two lines. npu-smi leaves one out for a chip that does not answer, and that chip is passed over."""
     lines = [[cell.split() for cell in line.split("|")[1:-1]] for line in output.splitlines() if line.startswith("|")]
     found = []
-    for above, line in itertools.pairwise(lines):
-        address = parse_address(line[1][0]) if len(line) > 2 and line[1] else None
-        if address is not None:
-            if len(above) < 2 or len(above[0]) < 2 or not line[0] or not "".join([above[0][0], *line[0]]).isdecimal():
-                raise unknown_layout("npu-smi info", output)
-            device = int(line[0][1]) if len(line[0]) > 1 else None
-            chip = Chip(int(above[0][0]), int(line[0][0]), device, address, above[0][1], " ".join(above[1]))
-            found.append(chip._replace(gauges=_gauges(above[2] if len(above) > 2 else [], line[2])))
+    for above, below in itertools.pairwise(line for line in lines if len(line) > 2):
+        # A 950 has its number and its name in a column each.
+        (npu, *name), ids = [*itertools.chain(*above[:-2]), ""], [*itertools.chain(*below[:-2])]
+        address, health = parse_address("".join(below[-2])), " ".join(above[-2])
+        if address and name[0] and "".join([npu, *ids]).isdecimal() and health and not parse_address(health):
+            gauges = _gauges(above[-1], below[-1])
+            chip = Chip(NpuId(int(npu)), ChipId(int(ids[0]) if ids else 0), address, name[0], health, gauges)
+            if not ids:  # A 950's node has its card's number.
+                chip = chip._replace(physical_id=PhysicalId(chip.npu))
+            elif ids[1:] and "Phy-ID" in output:
+                chip = chip._replace(physical_id=PhysicalId(int(ids[1])))
+            elif ids[1:]:
+                chip = chip._replace(logic_id=LogicId(int(ids[1])))
+            found.append(chip)
     if not found:
-        raise unknown_layout("npu-smi info", output)
-    return found
+        raise unreadable("npu-smi info", output)
+    apart = {chip.npu for chip in found for other in found if other.npu == chip.npu and other.address != chip.address}
+    return [chip if chip.npu in apart else chip._replace(place=chip.chip) for chip in found]
 
 
 def _gauges(above: list[str], below: list[str]) -> Gauges:
@@ -104,31 +136,27 @@ def _gauges(above: list[str], below: list[str]) -> Gauges:
     return Gauges(load, used * MIB if total else None, total * MIB or None, temperature, power)
 
 
-def parse_mapping(output: str) -> dict[tuple[int, int], int]:
-    """Each chip's physical id, or where there is no such column its logic id. A card's Mcu has neither."""
+def parse_mapping(output: str) -> dict[tuple[int, int], LogicId]:
+    """By NPU id and chip id. A card's Mcu has none, and nor has a 950."""
     header, *rows = [re.split(r"\s{2,}|\t", line.strip()) for line in output.splitlines() if line.strip()] or [[]]
+    if not {"NPU ID", "Chip ID"} <= set(header):
+        raise unreadable("npu-smi info -m", output)
     named = [dict(zip(header, row, strict=False)) for row in rows]
-    column = next((name for name in header if name.startswith("Chip Phy")), "Chip Logic ID")
-    try:
-        found = {(int(row["NPU ID"]), int(row["Chip ID"])): int(row[column]) for row in named if row[column] != "-"}
-    except (KeyError, ValueError):
-        found = {}
-    if not found:
-        raise unknown_layout("npu-smi info -m", output)
-    return found
+    chips = [row for row in named if row.get("Chip Logic ID", "").isdecimal()]
+    return {(int(row["NPU ID"]), int(row["Chip ID"])): LogicId(int(row["Chip Logic ID"])) for row in chips}
 
 
-def parse_templates(output: str) -> dict[str, dict[str, int]]:
+def parse_templates(output: str) -> dict[str, dict[str, float]]:
     """What each takes of every resource. Its second line of figures belongs to the second line of headings."""
     rows = _table_rows(output)
     start = next((place for place, row in enumerate(rows) if row[:2] == ["Name", "AICORE"]), len(rows))
     words = rows[start:]
     names = [name for row in words[:2] for name in row if name not in ("Name", "GB")]
     pairs = [[*first, *second] for first, second in zip(words[2::2], words[3::2], strict=False)]
-    are_counts = all(len(pair) == len(names) + 1 and "".join(pair[1:]).isdecimal() for pair in pairs)
+    are_counts = all(len(pair) == len(names) + 1 and None not in map(_number_in, pair[1:]) for pair in pairs)
     if not pairs or len(words) % 2 or not are_counts:
-        raise unknown_layout("npu-smi info -t template-info", output)
-    return {pair[0]: dict(zip(names, map(int, pair[1:]), strict=True)) for pair in pairs}
+        raise unreadable("npu-smi info -t template-info", output)
+    return {pair[0]: dict(zip(names, map(float, pair[1:]), strict=True)) for pair in pairs}
 
 
 def parse_usage(output: str) -> Usage:
@@ -138,7 +166,7 @@ def parse_usage(output: str) -> Usage:
     vnpus = [row for row in rows if len(row) == 5 and row[0].isdecimal()]
     count = re.search(r"Total number of vnpu: *([0-9]+)", output)
     if not names or len(names) != len(figures) or not count or int(count[1]) != len(vnpus):
-        raise unknown_layout("npu-smi info -t info-vnpu", output)
+        raise unreadable("npu-smi info -t info-vnpu", output)
     totals = {name: figure.partition("/")[2] for name, figure in zip(names, figures, strict=True)}
     return Usage(
         {name: int(total) for name, total in totals.items() if total != "NA"},
@@ -147,14 +175,16 @@ def parse_usage(output: str) -> Usage:
     )
 
 
-def parse_links(output: str) -> set[tuple[int, int]]:
+def parse_links(output: str) -> set[tuple[PhysicalId, PhysicalId]]:
+    """Columns and rows for NICs may follow those for chips."""
     rows = [line.split() for line in re.sub(r"\x1b\[[0-9;]*m", "", output).splitlines() if line.strip()]
-    ids = [int(match[1]) for word in (rows or [[]])[0] if (match := re.fullmatch("NPU([0-9]+)", word))]
-    matrix = {row[0]: row[1 : len(ids) + 1] for row in rows[1:]}
-    if not ids or any(matrix.get(f"NPU{near}", [])[place : place + 1] != ["X"] for place, near in enumerate(ids)):
-        raise unknown_layout("npu-smi info -t topo", output)
-    cells = ((near, other, link) for near in ids for other, link in zip(ids, matrix[f"NPU{near}"], strict=False))
-    return {(near, other) for near, other, link in cells if re.fullmatch("HCCS.*|SIO", link)}
+    named = filter(None, (re.fullmatch("(?:NPU|Phy-ID)([0-9]+)", word) for word in (rows or [[]])[0]))
+    ids = {match[0]: PhysicalId(int(match[1])) for match in named}
+    matrix = {row[0]: dict(zip(ids, row[1:], strict=False)) for row in rows[1:] if row[0] in ids}
+    if not ids or any(matrix.get(name, {}).get(name) != "X" for name in ids):
+        raise unreadable("npu-smi info -t topo", output)
+    cells = ((near, far, link) for near, row in matrix.items() for far, link in row.items())
+    return {(ids[near], ids[far]) for near, far, link in cells if re.fullmatch("HCCS.*|SIO|UB", link)}
 
 
 def _number_in(cell: str) -> float | None:

@@ -5,7 +5,7 @@ import re
 
 from vnpu.drivers import device_nodes, nvml, vf_count
 from vnpu.drivers.mechanism import CardRef, Mechanism, Probe
-from vnpu.drivers.vendor_output import unknown_layout
+from vnpu.drivers.vendor_output import unreadable
 from vnpu.linux import kernel, sysfs
 from vnpu.types.errors import DoesNotFit, NotReady, VnpuError
 from vnpu.types.host import Host
@@ -13,10 +13,12 @@ from vnpu.types.offer import Offer, Template
 from vnpu.types.plan import Resource, Step
 from vnpu.types.records import Card, Slice
 from vnpu.types.topology import PciFunction
-from vnpu.types.units import WHOLE, round_up
+from vnpu.types.units import WHOLE
 
 _CURRENT, _CREATABLE = "nvidia/current_vgpu_type", "nvidia/creatable_vgpu_types"
 _GIB = 1 << 30
+# A name ends in its gigabytes and its class, as in L40S-12Q, T4-1B4 and A100-1-5CME. 0 stands for a half.
+_SIZE_AND_CLASS = re.compile(r"-([0-9]+)([ABCQ])[A-Z0-9]*$")
 
 
 def parse_creatable(listing: str) -> dict[int, str]:
@@ -24,14 +26,24 @@ def parse_creatable(listing: str) -> dict[int, str]:
     heading, *lines = [line for line in listing.splitlines() if line.strip()] or ["ID"]
     found = [re.fullmatch(r"\s*([0-9]+)\s*:\s*(\S.*?)\s*", line) for line in lines]
     if not heading.lstrip().startswith("ID") or not all(found):
-        raise unknown_layout("cat nvidia/creatable_vgpu_types", listing)
+        raise unreadable("cat nvidia/creatable_vgpu_types", listing)
     return {int(match[1]): match[2] for match in filter(None, found)}
 
 
-def _frame_buffer(name: str) -> int:
-    """A type's name ends in its gigabytes and its licence class, as in L40S-12Q. 0 stands for a half."""
-    match = re.search(r"-([0-9]+)[A-Z][0-9]*$", name)
-    return (int(match[1]) * _GIB or _GIB // 2) if match else 0
+def computes(name: str) -> bool:
+    """The classes A and B have no CUDA."""
+    match = _SIZE_AND_CLASS.search(name)
+    return not match or match[2] in "CQ"
+
+
+def _types(address: str, creatable: dict[int, str]) -> list[nvml.VgpuType]:
+    """Without NVML only the names tell, and a GPU in use lists only the size that it has begun with."""
+    with contextlib.suppress(NotReady):
+        if supported := nvml.vgpu_types(address):
+            return supported
+    matches = {kind: _SIZE_AND_CLASS.search(name) for kind, name in creatable.items()}
+    sizes = {kind: int(match[1]) * _GIB or _GIB // 2 for kind, match in matches.items() if match}
+    return [nvml.VgpuType(kind, creatable[kind], size, max(sizes.values()) // size) for kind, size in sizes.items()]
 
 
 class CreateVgpu(Step, action="nvidia.vgpu", summary="making its vGPU"):
@@ -84,16 +96,12 @@ class NvidiaVgpu(Mechanism):
         names: dict[int, str] = {}
         for folder in folders.values():
             names |= parse_creatable(sysfs.text(folder / _CREATABLE))
-        usable = 0
-        with contextlib.suppress(NotReady):
-            usable = nvml.memory(function.address)
-        # A GPU in use lists only the size that it has begun with, and NVML leaves out what ECC takes.
-        memory = max(*map(_frame_buffer, names.values()), round_up(usable, 4 * _GIB), 1)
         templates = {}
-        for kind, name in names.items():
-            part, details = _frame_buffer(name), (("type", kind), ("vfs", len(vfs)))
-            share = max(WHOLE * part // memory, 1)
-            templates[kind] = Template(name.split()[-1], share, part, (("VFs", 1),), details=details)
+        for kind in _types(function.address, names):
+            share, details = max(WHOLE // max(kind.most, 1), 1), (("type", kind.id), ("vfs", len(vfs)))
+            size = Template(kind.name.split()[-1], share, kind.memory, (("VFs", 1),), details=details, label=kind.name)
+            templates[kind.id] = size._replace(available=None if kind.id in names else 0, computes=computes(kind.name))
+        memory = max((size.memory for size in templates.values()), default=0)
         made = {vf: number for vf, folder in folders.items() if (number := sysfs.number(folder / _CURRENT))}
         instances = tuple(
             (vf, templates.get(number, Template(str(number), 1, uses=(("VFs", 1),)))) for vf, number in made.items()

@@ -2,10 +2,11 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from vnpu.drivers.vendor_output import Gauges
+from vnpu.drivers.vendor_output import Gauges, question
 from vnpu.linux import threads
 from vnpu.types.errors import NotReady
 from vnpu.types.units import MIB
@@ -24,28 +25,64 @@ class Profile(NamedTuple):
     compute_slices: int
     most: int
     memory: int
-    places: list[range]  # The runs of memory slices where it can sit.
+    starts: tuple[int, ...]  # The memory slices where it can begin, and how many it takes.
+    width: int
+    video: tuple[int, int, int]  # Its decoders, encoders and JPEG decoders.
+
+
+class Instance(NamedTuple):
+    profile: int
+    start: int
+    id: int
+
+
+class VgpuType(NamedTuple):
+    id: int
+    name: str
+    memory: int
+    most: int
 
 
 def _of_gpu(ask: Callable[Concatenate[Any, Any, P], T]) -> Callable[Concatenate[str, P], T]:
     """The caller gives a PCI address. NVML is closed again each time, since it keeps every GPU's node open."""
 
     def by_address(address: str, /, *arguments: P.args, **options: P.kwargs) -> T:
-        import pynvml
+        return _call(
+            address, lambda nvml: ask(nvml, nvml.nvmlDeviceGetHandleByPciBusId(address), *arguments, **options)
+        )
 
-        def work() -> T:
-            pynvml.nvmlInit()
-            try:
-                return ask(pynvml, pynvml.nvmlDeviceGetHandleByPciBusId(address), *arguments, **options)
-            finally:
-                pynvml.nvmlShutdown()
-
-        try:
-            return threads.within(_TIMEOUT, work, f"NVIDIA's driver has not answered for {address}. See `dmesg`.")
-        except pynvml.NVMLError as error:
-            raise NotReady(f"NVIDIA's driver says of {address}: {error}. See `nvidia-smi -i {address}`.") from error
-
+    functools.update_wrapper(by_address, ask)
     return by_address
+
+
+def _call(address: str, ask: Callable[[Any], T]) -> T:
+    import pynvml
+
+    def work() -> T:
+        pynvml.nvmlInit()
+        try:
+            return ask(pynvml)
+        finally:
+            pynvml.nvmlShutdown()
+
+    try:
+        return threads.within(_TIMEOUT, work, f"NVIDIA's driver has not answered for {address}. See `dmesg`.")
+    except pynvml.NVMLError as error:
+        raise NotReady(f"NVIDIA's driver says of {address}: {error}. See `nvidia-smi -i {address}`.") from error
+
+
+@question
+def failure(address: str) -> str | None:
+    """In NVML's words, why the GPU can do no more work."""
+
+    def ask(nvml: Any) -> str | None:
+        try:
+            nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByPciBusId(address), nvml.nvmlMemory_v2)
+        except (nvml.NVMLError_GpuIsLost, nvml.NVMLError_ResetRequired, nvml.NVMLError_Unknown) as error:
+            return str(error)
+        return None
+
+    return _call(address, ask)
 
 
 def _optional(nvml: Any, ask: Callable[..., Any], *arguments: object) -> Any:
@@ -60,11 +97,13 @@ def _listed(kind: Any, ask: Callable[..., Any], *arguments: object) -> list[Any]
     return list(items[: count.value])
 
 
+@question
 @_of_gpu
 def memory(nvml: Any, gpu: Any) -> int:
     return int(nvml.nvmlDeviceGetMemoryInfo(gpu, nvml.nvmlMemory_v2).total)
 
 
+@question
 @_of_gpu
 def gauges(nvml: Any, gpu: Any) -> Gauges:
     """With MIG on, a GPU has no utilization."""
@@ -75,8 +114,9 @@ def gauges(nvml: Any, gpu: Any) -> Gauges:
     return Gauges(load and load.gpu, sizes.used, sizes.total, temperature, milliwatts and milliwatts / 1000)
 
 
+@question
 @_of_gpu
-def linked(nvml: Any, gpu: Any, others: Iterable[str]) -> tuple[str, ...]:
+def linked(nvml: Any, gpu: Any, *others: str) -> tuple[str, ...]:
     """Those that it reaches by NVLink, directly or through a switch."""
     found = []
     for address in others:
@@ -87,6 +127,7 @@ def linked(nvml: Any, gpu: Any, others: Iterable[str]) -> tuple[str, ...]:
     return tuple(found)
 
 
+@question
 @_of_gpu
 def mig_mode(nvml: Any, gpu: Any) -> bool | None:
     """None if it has no MIG."""
@@ -106,6 +147,7 @@ def _profiles(nvml: Any, gpu: Any) -> list[Any]:
     return sorted(filter(None, found), key=lambda info: (info.sliceCount, info.memorySizeMB))
 
 
+@question
 @_of_gpu
 def profiles(nvml: Any, gpu: Any) -> list[Profile]:
     found = []
@@ -114,8 +156,9 @@ def profiles(nvml: Any, gpu: Any) -> list[Profile]:
             nvml.c_nvmlGpuInstancePlacement_t, nvml.nvmlDeviceGetGpuInstancePossiblePlacements, gpu, info.id
         )
         sizes = info.sliceCount, info.instanceCount, info.memorySizeMB * MIB
-        runs = [range(place.start, place.start + place.size) for place in places]
-        found.append(Profile(info.name.removeprefix("MIG "), info.id, *sizes, runs))
+        where = tuple(place.start for place in places), places[0].size if places else 0
+        video = info.decoderCount, info.encoderCount, info.jpegCount
+        found.append(Profile(info.name.removeprefix("MIG "), info.id, *sizes, *where, video))
     return found
 
 
@@ -127,10 +170,10 @@ def _instances(nvml: Any, gpu: Any) -> dict[tuple[int, int], Any]:
     }
 
 
+@question
 @_of_gpu
-def instances(nvml: Any, gpu: Any) -> dict[tuple[int, int], int]:
-    """The id of each GPU instance, by its profile's id and its first memory slice."""
-    return {place: nvml.nvmlGpuInstanceGetInfo(instance).id for place, instance in _instances(nvml, gpu).items()}
+def instances(nvml: Any, gpu: Any) -> list[Instance]:
+    return [Instance(*place, nvml.nvmlGpuInstanceGetInfo(made).id) for place, made in _instances(nvml, gpu).items()]
 
 
 def _compute_instances(nvml: Any, instance: Any) -> Iterator[tuple[Any, list[Any]]]:
@@ -165,9 +208,27 @@ def destroy(nvml: Any, gpu: Any, profile: int, start: int) -> None:
     nvml.nvmlGpuInstanceDestroy(instance)
 
 
+@question
 @_of_gpu
 def mig_devices(nvml: Any, gpu: Any) -> list[str]:
     """Each one's profile, and its UUID for CUDA_VISIBLE_DEVICES."""
     numbers = range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu))
     found = filter(None, (_optional(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, number) for number in numbers))
     return [f"{nvml.nvmlDeviceGetName(device).split()[-1]} {nvml.nvmlDeviceGetUUID(device)}" for device in found]
+
+
+@question
+@_of_gpu
+def forbids_compute(nvml: Any, gpu: Any) -> bool:
+    return bool(_optional(nvml, nvml.nvmlDeviceGetComputeMode, gpu) == nvml.NVML_COMPUTEMODE_PROHIBITED)
+
+
+@question
+@_of_gpu
+def vgpu_types(nvml: Any, gpu: Any) -> list[VgpuType]:
+    """All that it supports, whatever it has room for now."""
+    found = []
+    for kind in _optional(nvml, nvml.nvmlDeviceGetSupportedVgpus, gpu) or ():
+        name, size = nvml.nvmlVgpuTypeGetName(kind), nvml.nvmlVgpuTypeGetFramebufferSize(kind)
+        found.append(VgpuType(kind, name, size, nvml.nvmlVgpuTypeGetMaxInstances(gpu, kind)))
+    return found

@@ -28,6 +28,9 @@ class Passthrough(Mechanism):
         functions = tuple(other.address for other in host.topology.companions_of(function))
         return Attachment("pci", function.address, functions=functions)
 
+    def exists(self, offer: Offer, grant: Grant) -> bool:
+        return True
+
     def setups(self, host: Host, card: Card, granted: Slice) -> tuple[Resource, ...]:
         """The group is the unit, so each slice in it needs all of it bound."""
         if granted.attachment.kind != "pci":

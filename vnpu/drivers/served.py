@@ -74,6 +74,8 @@ class ServedDriver:
             raise BadInput(f"There is no template '{request.template}' here. See `vnpu template-list {card.name}`.")
         if request.nic:
             raise BadInput(f"The card '{card.name}' is a vNPU, and has no NIC settings. Leave them out.")
+        if request.decoders or request.encoders or request.bitstream:
+            raise BadInput(f"The card '{card.name}' is a vNPU, and has no video engine or bitstream. Leave that out.")
         if request.via == "passthrough" and (request.parent or (share, memory) != (WHOLE, whole_memory)):
             raise BadInput("`via: passthrough` gives a whole card. Leave out `share`, `memory` and `from`.")
         grant = Grant(share, max(memory, MIB), request.via or "time-slice", self.enforced_by)

@@ -2,18 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from vnpu.drivers import vf_count, vfio
-from vnpu.drivers.mechanism import CardRef, Mechanism, Probe, vfs_in
+from vnpu.drivers.mechanism import CardRef, Mechanism, Probe, future_vfs, vfs_in
 from vnpu.linux import sysfs
 from vnpu.types.codec import to_plain
 from vnpu.types.errors import BadInput, NotReady, VnpuError
 from vnpu.types.host import Host
 from vnpu.types.offer import Offer, Template
 from vnpu.types.plan import Resource, Step
-from vnpu.types.records import Card, Slice
+from vnpu.types.records import Card, Grant, Slice
 from vnpu.types.topology import PciFunction
 from vnpu.types.units import WHOLE
 
@@ -26,17 +25,6 @@ _NETLINK = {
 }
 NicSettings = dict[str, str | int]
 _WITH_VFS = 1  # RTEXT_FILTER_VF
-
-
-def _future_vfs(folder: Path, function: PciFunction) -> list[str]:
-    """Where they will appear, from the routing ids that the card states."""
-    offset, stride = sysfs.number(folder / "sriov_offset"), sysfs.number(folder / "sriov_stride")
-    if offset is None or stride is None:
-        return []
-    domain, bus, rest = function.address.split(":")
-    own = int(bus, 16) << 8 | int(rest[:2], 16) << 3 | int(rest[3])
-    ids = (own + offset + stride * number for number in range(function.max_vfs))
-    return [f"{domain}:{vf >> 8:02x}:{vf >> 3 & 31:02x}.{vf & 7}" for vf in ids]
 
 
 class ConfigureVf(Step, action="sriov.vf", summary="setting up its VF"):
@@ -112,11 +100,16 @@ class Sriov(Mechanism):
     def offer(self, probe: Probe, function: PciFunction) -> Offer | None:
         if not function.max_vfs or function.driver == "nvidia":  # Its VFs do nothing without a vGPU on them.
             return None
-        vfs = probe.vfs_of(function) or _future_vfs(probe.folder(function.address), function)
+        if function.driver == "amdgpu":
+            return Offer(self.via, obstacle="Its VFs come from AMD's GIM driver. Load that in place of amdgpu.")
+        vfs = probe.vfs_of(function) or future_vfs(probe.folder(function.address), function.max_vfs)
         if not vfs:
             return Offer(self.via, obstacle=f"The card has no VFs. Run `vnpu card-set {function.address} --vfs COUNT`.")
         template = Template("vf", max(WHOLE // len(vfs), 1), uses=(("VFs", 1),), details=(("vfs", len(vfs)),))
         return Offer(self.via, (template,), (("VFs", len(vfs)),), vfs=tuple(vfs))
+
+    def exists(self, offer: Offer, grant: Grant) -> bool:
+        return True  # Its setups say whether its VF is there.
 
     def setups(self, host: Host, card: Card, granted: Slice) -> tuple[Resource, ...]:
         count = vf_count.setup(host, card, granted.grant.details["vfs"], for_vfio=True)

@@ -12,7 +12,7 @@ from vnpu.types.errors import NotReady, VnpuError
 from vnpu.types.host import Host
 from vnpu.types.plan import Resource, Step
 from vnpu.types.records import Card, Setup
-from vnpu.types.topology import is_vfio
+from vnpu.types.topology import PciFunction, is_vfio
 from vnpu.types.units import parse_address
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ class AssignFunctions(Step, action="vfio.assign", summary="readying it for its t
             if not is_vfio(_driver(folder)):
                 continue
             for other in (folder / "iommu_group/devices").glob("*"):
-                is_bridge = sysfs.text(other / "class").startswith("0x06")
+                is_bridge = PciFunction(other.name, sysfs.number(other / "class")).is_bridge
                 if not (is_bridge or is_vfio(_driver(other)) or _driver(other) in _HARMLESS_IN_A_GROUP):
                     raise VnpuError(
                         f"{address} shares its IOMMU group with {other.name}, which {_driver(other)} drives, and a "

@@ -1,6 +1,7 @@
 """Writing to sysfs, and waiting for the kernel to act on it."""
 
 import errno
+import fcntl
 import os
 import select
 import signal
@@ -15,11 +16,16 @@ APPEAR_TIMEOUT = 120.0
 
 
 def write(path: Path, value: object) -> None:
-    """Raises OSError as the kernel answers, or NotReady if it does not.
+    """Raises OSError as the kernel answers, or NotReady if it does not."""
+    _in_a_child(path, lambda: os.write(os.open(path, os.O_WRONLY | os.O_TRUNC), f"{value}\n".encode()))
 
-    A driver can block a write for ever, and no signal ends that. So a child makes it, which holds no
-    lock or pipe of ours and can be left behind.
-    """
+
+def ioctl(node: Path, request: int, argument: bytes | int) -> None:
+    _in_a_child(node, lambda: fcntl.ioctl(os.open(node, os.O_RDWR), request, argument))
+
+
+def _in_a_child(path: Path, call: Callable[[], object]) -> None:
+    """A driver can block for ever, and no signal ends that. A child holds no lock of ours, and can be left behind."""
     die_with_parent = tools.tether()
     child = os.fork()
     if child == 0:
@@ -27,7 +33,7 @@ def write(path: Path, value: object) -> None:
         try:
             die_with_parent()
             os.closerange(0, os.sysconf("SC_OPEN_MAX"))
-            os.write(os.open(path, os.O_WRONLY | os.O_TRUNC), f"{value}\n".encode())
+            call()
             status = 0
         except OSError as error:
             status = error.errno or 1
@@ -38,7 +44,7 @@ def write(path: Path, value: object) -> None:
         if not select.select([ended], [], [], WRITE_TIMEOUT)[0]:
             os.kill(child, signal.SIGKILL)
             raise NotReady(
-                f"The kernel has not finished writing {value} to {path} in {WRITE_TIMEOUT:g} s. Its driver is "
+                f"The kernel has not finished writing to {path} in {WRITE_TIMEOUT:g} s. Its driver is "
                 "probably waiting for a user of the device; see `dmesg`."
             )
     finally:

@@ -1,12 +1,15 @@
 """Commands about real cards as a whole, and about the host that they are in."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
 
+from vnpu import planner
 from vnpu.allocation.inventory import Inventory
 from vnpu.drivers import ascend, device_nodes, npu_smi, vfio
 from vnpu.drivers.mechanism import vfs_in
 from vnpu.libvirt import domains
-from vnpu.linux import kernel, sysfs, tools
+from vnpu.linux import kernel, sysfs
 from vnpu.manager.core import Manager
 from vnpu.planner import setups
 from vnpu.types.errors import NotReady
@@ -21,7 +24,7 @@ def set_vfs(manager: Manager, name: str, count: int | None) -> Plan:
 
 def host_mode(manager: Manager) -> str:
     domains.check_local(manager.uri)
-    if not tools.find("npu-smi"):
+    if not npu_smi.is_installed():
         raise NotReady("Only Ascend hosts have a mode, and npu-smi is not installed. Install Huawei's driver package.")
     return npu_smi.mode()
 
@@ -30,6 +33,11 @@ def set_host_mode(manager: Manager, mode: str) -> Plan:
     now = host_mode(manager)
     plan = manager.change(lambda host: setups.plan_host_mode(host, mode, now), ask_libvirt=None)
     return _restored(manager, plan, key_of("setup", ascend.MODE_SETUP))
+
+
+def load_region(manager: Manager, name: str, bitstream: Path) -> Plan:
+    plan = manager.change(lambda host: planner.plan_load(host, name, os.path.abspath(bitstream)))
+    return _restored(manager, plan, key_of("slice", name))  # The same path may hold another bitstream by now.
 
 
 def disable(manager: Manager, name: str) -> Plan:

@@ -114,7 +114,9 @@ def _slice(
         owner=granted.owner,
         cdi_name=attachment.cdi_name,
         specification=Specification(
-            round(part * 100, 6), grant.memory or None, grant.via, grant.template, grant.instance, grant.enforced_by
+            *(round(part * 100, 6), grant.memory or None, grant.via, grant.template, grant.instance, grant.enforced_by),
+            video=grant.video,
+            bitstream=asked.bitstream if asked else None,
         ),
         topology=SliceTopology(os.uname().nodename, granted.card, *place, attachment.kind, attachment.path),
         usage=reading.slices.get(granted.name) or Usage(),
@@ -128,12 +130,11 @@ def templates(manager: Manager, name: str) -> list[TemplateReport]:
     card, found = inventory.require_card(name), dict[tuple[str, str | None], TemplateReport]()
     problem = allocation.out_of_pool(inventory, card)
 
-    def add(grant: Grant, spec: SliceSpec, obstacle: str | None) -> None:
+    def add(grant: Grant, spec: SliceSpec, obstacle: str | None, label: str | None = None) -> None:
         fits = allocation.how_many(inventory, replace(spec, card=card.name)).get(card.name, 0)
         sizes = percent(grant.share), grant.memory or None
-        found.setdefault(
-            (grant.via, grant.template), TemplateReport(grant.template, grant.via, *sizes, grant.uses, fits, obstacle)
-        )
+        report = TemplateReport(grant.template, grant.via, *sizes, grant.uses, fits, obstacle, label, grant.video)
+        found.setdefault((grant.via, grant.template), report)
 
     for title, spec in inventory.host.settings.all_templates.items() if not card.offers else ():
         add(replace(DRIVERS[card.driver].carve(card, spec, card.memory, None)[0], template=title), spec, problem)
@@ -141,8 +142,10 @@ def templates(manager: Manager, name: str) -> list[TemplateReport]:
         if offer.obstacle:
             found[offer.via, None] = TemplateReport(None, offer.via, None, None, {}, 0, offer.obstacle)
         for size in {size.name: size for size in offer.templates}.values():
-            grant = Grant(size.share, size.memory, offer.via, template=size.name, uses=dict(size.uses))
-            add(grant, SliceSpec("", via=offer.via, template=size.name), offer.obstacle or problem)
+            grant = Grant(
+                size.share, size.memory, offer.via, template=size.name, uses=dict(size.uses), video=size.video
+            )
+            add(grant, SliceSpec("", via=offer.via, template=size.name), offer.obstacle or problem, size.label)
     return list(found.values())
 
 

@@ -18,6 +18,7 @@ class Target(NamedTuple):
     layout: Layout
     named_uri: str | None
     settings_file: Path
+    is_report: bool = False  # Of another host, for which there can only be plans.
 
     @classmethod
     def of(cls, uri: str | None, state_dir: Path | None, sysfs_root: Path | None, settings: Path | None) -> "Target":
@@ -37,7 +38,7 @@ class Target(NamedTuple):
         return given + ["--settings", str(self.settings_file.absolute())] * is_own
 
     def manager(self, dry_run: bool = False, recover: bool = True) -> Manager:
-        manager = Manager(self.layout, self.named_uri, dry_run, self.settings)
+        manager = Manager(self.layout, self.named_uri, dry_run or self.is_report, self.settings)
         if recover:
             manager.recover()
         return manager

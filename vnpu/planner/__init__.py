@@ -12,7 +12,7 @@ from vnpu.planner._draft import Draft, planned
 from vnpu.planner.completion import check_vnpus, finish
 from vnpu.planner.containers import put_container
 from vnpu.planner.emulated_cards import put_card
-from vnpu.planner.slices import choose_templates, put_slice, resize
+from vnpu.planner.slices import choose_templates, load, put_slice, resize
 from vnpu.types.catalog import Flavor
 from vnpu.types.errors import BadInput
 from vnpu.types.plan import Resource
@@ -71,6 +71,11 @@ def plan_resize(draft: Draft, name: str, change: Callable[[SliceSpec], SliceSpec
         from vnpu.planner.vms import check_containers
 
         check_containers(draft, draft.require(Vm, name_of(old.owner)).spec)
+
+
+@planned
+def plan_load(draft: Draft, name: str, bitstream: str) -> None:
+    load(draft, draft.require(Slice, name), bitstream)
 
 
 @planned

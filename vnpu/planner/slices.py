@@ -8,6 +8,7 @@ from pathlib import PurePath
 from vnpu.allocation import card_choice, cards, devices, ranking
 from vnpu.allocation.cards import Option
 from vnpu.config import checks
+from vnpu.drivers.fpga import FpgaRegion
 from vnpu.planner import setups
 from vnpu.planner._draft import Draft
 from vnpu.types import transports
@@ -53,6 +54,8 @@ def put_slice(
     if old is not None:
         _check_changeable(draft, old, card, spec, owner)
     grant = old.grant if old and old.grant.asked else _grant(draft, card, spec, owner, is_new=old is None)
+    if old and old.grant.asked and old.grant.asked.bitstream != spec.bitstream:
+        return load(draft, old, spec.bitstream)
     if old and old.grant.asked and old.owner == owner:
         draft.put(draft.resources[key_of("slice", spec.name)])
         return old
@@ -93,6 +96,17 @@ def resize(draft: Draft, old: Slice, change: Callable[[SliceSpec], SliceSpec]) -
         container = draft.require(Container, name_of(old.owner))
         own = container.spec.slice and resized(container.spec.slice)
         draft.update(replace(container, spec=replace(container.spec, slice=own)))
+
+
+def load(draft: Draft, old: Slice, bitstream: str | None) -> Slice:
+    """Put other logic into a region. None wipes it."""
+    if old.grant.via != FpgaRegion.via or old.grant.asked is None:
+        raise BadInput(
+            f"The slice '{old.name}' is cut by {old.grant.via}, which cannot be loaded anew. Delete it first."
+        )
+    new = replace(old, grant=replace(old.grant, asked=replace(old.grant.asked, bitstream=bitstream)))
+    _enter(draft, draft.require_card(old.card), new)
+    return new
 
 
 def hand_over(draft: Draft, old: Slice, owner: str | None, uuid: str = "") -> None:
@@ -203,7 +217,8 @@ def _check_changeable(draft: Draft, old: Slice, card: Card, spec: SliceSpec, own
             f"{old.identity}. Put that card back, or delete the slice."
         )
     asked = old.grant.asked
-    if asked and replace(spec, card=None, via=asked.via if spec.via in (None, old.grant.via) else spec.via) != asked:
+    via = asked.via if asked and spec.via in (None, old.grant.via) else spec.via
+    if asked and replace(spec, card=None, via=via, bitstream=asked.bitstream) != asked:
         raise BadInput(
             f"The slice '{old.name}' is cut by {old.grant.via}, which cannot change it. "
             "Delete it first, or resize a server to a flavor without it."

@@ -24,12 +24,13 @@ from vnpu.planner.ownership import vm_of
 from vnpu.planner.slices import put_slice, settled_card
 from vnpu.types import vm_files
 from vnpu.types.domain import Domain, Facts
-from vnpu.types.errors import BadInput, NotFound, NotReady
+from vnpu.types.errors import BadInput, DoesNotFit, NotFound, NotReady
 from vnpu.types.host import Host
 from vnpu.types.placement import Placement
 from vnpu.types.plan import Resource, Step
 from vnpu.types.records import Card, Grant, Storage, Vm, key_of
 from vnpu.types.spec import SliceSpec, Tuning, VmSpec
+from vnpu.types.topology import NVIDIA
 from vnpu.types.transports import VFIO_USER
 from vnpu.types.units import WHOLE
 
@@ -62,9 +63,11 @@ def put_vm(draft: Draft, spec: VmSpec, prune: bool = False, place_anew: bool = F
     else:
         fit = placer.place()
         placement = fit.placement
+    beside = [option.card.address or "" for option in fit.chosen]
     for wanted, option in zip(open_slices, fit.chosen, strict=True):
         draft.chosen_grants[wanted.name] = option.grant
-        put_slice(draft, replace(wanted, card=option.card.name), key, uuid=identity)
+        put_slice(draft, replace(wanted, card=option.card.name), key, beside, identity)
+    _check_cards(draft, spec)
     check_containers(draft, spec)
     draft.notes.warnings += [
         f"The container '{container.name}' gets a copy of {volume.source}: what it writes stays in the VM."
@@ -153,6 +156,22 @@ def _put_settled_slices(draft: Draft, spec: VmSpec, identity: str, base: Facts |
         if card is not None:
             put_slice(draft, wanted, key_of("vm", spec.name), beside, identity)
     return [wanted for wanted, card in zip(spec.slices, cards, strict=True) if card is None]
+
+
+def _check_cards(draft: Draft, spec: VmSpec) -> None:
+    held = draft.slices_of(key_of("vm", spec.name))
+    if spec.tuning.separate_cards and len({granted.card for granted in held}) < len(held):
+        raise DoesNotFit(
+            f"group_policy=isolate gives each slice of the VM '{spec.name}' a card to itself. Name no card."
+        )
+    own, functions = {at for granted in held for at in granted.attachment.functions}, draft.host.topology.functions
+    switches = [at for at, function in functions.items() if function.is_nvswitch and at not in own]
+    gpus = {at for at, function in functions.items() if function.vendor == NVIDIA and function.is_accelerator}
+    if switches and gpus and gpus <= own:
+        draft.notes.warnings.append(
+            f"The VM '{spec.name}' has every GPU and lacks the NVSwitches {', '.join(switches)}. CUDA starts there "
+            "only if Fabric Manager drives those: name each as a slice of the VM, unless another runs it for you."
+        )
 
 
 def _cards_of(draft: Draft, key: str, base: Facts | None) -> list[Card]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from vnpu.runtime.connection import find_slices
 from vnpu.types.errors import BadInput, NotFound, NotReady
 from vnpu.wire import control
-from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET, STATE_FILE
+from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET, SPECIFICATION_FILE, STATE_FILE
 
 
 def slice_info(slice: str | None = None, timeout: float = 10.0) -> dict[str, Any]:
@@ -28,6 +29,8 @@ def slice_info(slice: str | None = None, timeout: float = 10.0) -> dict[str, Any
         problem = f"Its card does not answer ({error.strerror or error}). Any vnpu command of its owner's starts it."
     except NotReady as error:
         problem = str(error)
+    with contextlib.suppress(OSError):
+        about["specification"] |= json.loads((folder / SPECIFICATION_FILE).read_text())
     with contextlib.suppress(OSError):
         problem = (folder / STATE_FILE).read_text().strip().partition(": ")[2] or problem
     return about | ({"state": "unavailable", "faults": about["faults"] | {"problem": problem}} if problem else {})

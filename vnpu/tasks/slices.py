@@ -120,7 +120,12 @@ def _wanted(inventory: Inventory, task: Task) -> list[SliceSpec]:
 
 def _options(inventory: Inventory, task: Task, spec: SliceSpec) -> tuple[list[Option], dict[str, str]]:
     # To a card, a task is like a container: it is served by sockets and device nodes, and never by VFIO.
-    options, refused = cards.options(inventory, spec, key_of("container", task.name))
+    owner = key_of("container", task.name)
+    options, refused = cards.options(inventory, spec, owner)
+    if spec.via == "passthrough":  # With MIG on, all of a GPU is its largest instance.
+        for own in cards.options(inventory, replace(spec, via=None, card=None), owner)[0]:
+            if own.card.name in refused and any(offer.container_obstacle for offer in own.card.offers):
+                options.append(own)
     named = [*refused, *(option.card.name for option in options)] if task.request.image is None else []
     real = [name for name in named if (card := inventory.card(name)) and card.offers]
     refused |= dict.fromkeys(real, "a real card serves only a task with an --image")

@@ -7,7 +7,7 @@ from vnpu.types import transports
 from vnpu.types.catalog import DiskImage, Flavor, Keypair
 from vnpu.types.engines import Engine
 from vnpu.types.errors import NotFound
-from vnpu.types.offer import Offer
+from vnpu.types.offer import Offer, Video
 from vnpu.types.placement import Placement
 from vnpu.types.spec import ContainerSpec, SliceSpec, VmSpec
 
@@ -82,6 +82,7 @@ class Grant:
     instance: str | None = None  # Which VF, mdev or vendor's instance it is.
     details: dict[str, Any] = field(default_factory=dict)  # Only its mechanism reads these.
     asked: SliceSpec | None = None
+    video: Video | None = None
     # These are for vNPUs.
     priority: str = "normal"
     ceiling: int | None = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from vnpu.types.codec import Extensible
+from vnpu.types.offer import Video
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class TemplateReport:
     resources: dict[str, int]  # What it takes of a real card, such as AI cores.
     fits: int  # How many more of it alone.
     problem: str | None
+    label: str | None = None  # Its name in the vendor's manual.
+    video: Video | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Specification:
     template: str | None  # A real card's own. One of the host's becomes a share and a size.
     instance: str | None
     enforced_by: str
+    video: Video | None = None
+    bitstream: str | None = None
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ class Settings:
     emulator: str | None = None  # For new VMs of the host's own architecture.
     pci_id: str = DEFAULT_PCI_ID  # Of a vNPU over vfio-user.
     templates: dict[str, SliceSpec] = field(default_factory=dict)
+    blank_bitstreams: tuple[str, ...] = ()  # What wipes a region, for each kind of FPGA.
     fleet: Fleet | None = None
     alerts: tuple[AlertRule, ...] = ()
     receivers: tuple[Receiver, ...] = ()

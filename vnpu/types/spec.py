@@ -1,5 +1,6 @@
 """What is wanted. Every front end produces a Spec, and nothing else."""
 
+import re
 from dataclasses import dataclass, field
 
 from vnpu.types.engines import Engine
@@ -24,6 +25,17 @@ class DeviceMatch:
     device: int | None = None
     device_type: str | None = None  # "type-pci", "type-pf" or "type-vf".
     affinity: str | None = None
+    more_ids: tuple[tuple[int | None, int | None], ...] = ()  # Other vendors and devices that will do as well.
+
+    @classmethod
+    def of_class(cls, name: str) -> "DeviceMatch | None":
+        """Nova's resource class for a device that is given none."""
+        ids = re.fullmatch(r"CUSTOM_PCI_([0-9A-F]{4})_([0-9A-F]{4})", name)
+        return cls(int(ids[1], 16), int(ids[2], 16)) if ids else None
+
+    def has(self, vendor: int | None, device: int | None) -> bool:
+        ids = ((self.vendor, self.device), *self.more_ids)
+        return any(own_vendor in (None, vendor) and own_device in (None, device) for own_vendor, own_device in ids)
 
 
 @dataclass(frozen=True)
@@ -36,7 +48,7 @@ class Nic:
     trust: bool | None = None
 
 
-VIAS = ("passthrough", "sriov", "mdev", "vgpu", "vnpu", "mig")
+VIAS = ("passthrough", "sriov", "mdev", "vgpu", "vnpu", "mig", "partition", "fpga", "fpga-vf")
 PRIORITIES = ("normal", "high")
 
 
@@ -54,6 +66,9 @@ class SliceSpec:
     priority: str = "normal"
     ceiling: int | None = None  # The most that it may grow to, while others leave the time unused.
     policy: str | None = None  # Among the slices that are cut from it.
+    decoders: int = 0  # The video engines that it needs at least.
+    encoders: int = 0
+    bitstream: str | None = None  # The file to load into an FPGA's region.
 
 
 @dataclass(frozen=True)
@@ -97,6 +112,8 @@ class Tuning:
     numa_memory: tuple[int, ...] = ()
     page_size: int | str | None = None  # Bytes, or "small", "large" or "any".
     affinity: str | None = None
+    counted_vcpus: int | None = None  # The sum of resources:VCPU and resources:PCPU.
+    separate_cards: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ LOCAL_DISTANCE, REMOTE_DISTANCE = 10, 20  # ACPI's figures, for firmware that gi
 _DISPLAY, _3D_CONTROLLER, _BRIDGE, _CO_PROCESSOR, _ACCELERATOR, _AUDIO = 0x03, 0x0302, 0x06, 0x0B40, 0x12, 0x0403
 # Matrox, ASPEED, Cirrus, QEMU (three ids), VMware and Microsoft make displays only for BMCs and hypervisors.
 _CONSOLE_VENDORS = (0x102B, 0x1A03, 0x1013, 0x1234, 0x1B36, 0x1AF4, 0x15AD, 0x1414)
-HUAWEI = 0x19E5
+_OTHER_BRIDGE = 0x0680
+HUAWEI, NVIDIA = 0x19E5, 0x10DE
 _HUAWEI_BMC = (HUAWEI, 0x1711)
 _INTEL_ON_CHIP = (0x8086, "0000:00:02.0")
 
@@ -70,7 +71,12 @@ class PciFunction:
 
     @property
     def is_bridge(self) -> bool:
-        return self._is(_BRIDGE)
+        """An "other bridge", such as an NVSwitch, is an endpoint to PCI."""
+        return self._is(_BRIDGE) and not self._is(_OTHER_BRIDGE)
+
+    @property
+    def is_nvswitch(self) -> bool:
+        return self.vendor == NVIDIA and self._is(_OTHER_BRIDGE)
 
     @property
     def is_audio(self) -> bool:

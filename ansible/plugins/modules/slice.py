@@ -54,6 +54,15 @@ options:
   mac:
     description: The address of a NIC's VF, in quotes.
     type: str
+  decoders:
+    description: The video decoders that a real card's slice needs at least.
+    type: int
+  encoders:
+    description: The video encoders that it needs at least.
+    type: int
+  bitstream:
+    description: A file on the host, to load into its region of an FPGA.
+    type: path
   vlan:
     description: The VLAN of a NIC's VF.
     type: int
@@ -94,6 +103,9 @@ slice:
 TEXTS = ("card", "share", "memory", "priority", "ceiling", "policy", "via", "template", "mac")
 SPEC_KEYS = {key: {"type": "str"} for key in TEXTS} | {
     "name": {"type": "str", "required": True},
+    "decoders": {"type": "int"},
+    "encoders": {"type": "int"},
+    "bitstream": {"type": "path"},
     "vlan": {"type": "int"},
     "spoof_check": {"type": "bool"},
     "trust": {"type": "bool"},

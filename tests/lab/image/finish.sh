@@ -1,17 +1,19 @@
 #!/bin/sh
-# Runs inside the lab's new root: builds the mdev parent and the probe, and makes the tree bootable.
+# Runs inside the lab's new root: builds the modules and the probe, and makes the tree bootable.
 set -eu
 cd /opt/lab
 version=$(ls /lib/modules)
 
-# Debian does not build the kernel's sample mdev driver.
+# Debian builds neither the kernel's sample mdev driver nor its FPGA drivers.
 apt-get -o APT::Sandbox::User=root download "linux-source-$(echo "$version" | cut -d. -f1-2)"
 dpkg-deb --fsys-tarfile linux-source-*.deb | tar -xO --wildcards './usr/src/linux-source-*.tar.xz' |
-    tar -xJO --occurrence --wildcards '*/samples/vfio-mdev/mtty.c' > mtty.c
+    tar -xJ --strip-components=3 --wildcards '*/samples/vfio-mdev/mtty.c' '*/drivers/fpga/*'
 rm linux-source-*.deb
-echo 'obj-m := mtty.o' > Kbuild
-make -C "/lib/modules/$version/build" M="$PWD" modules
-install -D mtty.ko "/lib/modules/$version/extra/mtty.ko"
+echo 'obj-m += mtty.o' >> Makefile
+fpga=$(printf 'CONFIG_FPGA%s=m ' '' _BRIDGE _REGION _DFL _DFL_PCI _DFL_AFU _DFL_FME _DFL_FME_MGR _DFL_FME_BRIDGE _DFL_FME_REGION)
+# shellcheck disable=SC2086
+make -C "/lib/modules/$version/build" M="$PWD" $fpga modules
+install -D -t "/lib/modules/$version/extra" ./*.ko
 echo mtty > /etc/modules-load.d/lab.conf
 
 gcc-12 -m32 -O -ffreestanding -fno-pic -fno-stack-protector -fno-toplevel-reorder -c probe.c

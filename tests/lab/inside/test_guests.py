@@ -29,7 +29,7 @@ def placed(name):
 def test_the_host_reads_as_it_is_built():
     host = report("nodeinfo")
     assert (host["cores"], host["nodes"]["1"]["cpus"]) == ([[0, 1], [2, 3], [4, 5], [6, 7]], [4, 5, 6, 7])
-    assert [card["name"] for card in host["cards"]] == ["mtty"]
+    assert [card["name"] for card in host["cards"]] == ["pci_0000_00_09_0", "mtty"]
     assert [(row["name"], row["fits"]) for row in report("template-list", "mtty")] == [("mtty-1", 24), ("mtty-2", 12)]
     findings = {
         finding["check"]: finding["status"] for finding in json.loads(vnpu("doctor", "--json", status=None).stdout)

@@ -1,12 +1,12 @@
-"""Ascend and NVIDIA: their tools' recorded output, and their drivers over stand-ins."""
+"""Ascend: npu-smi's recorded output, and each family over a stand-in."""
 
 import pytest
 
-from tests.support import fake_nvml, fake_vendors, samples
+from tests.support import fake_vendors, samples
 from tests.support.rig import CARD, URI
 from vnpu.drivers import npu_smi, nvidia_vgpu
-from vnpu.libvirt.domxml import capabilities
 from vnpu.manager import Manager, guest_setup
+from vnpu.runtime import query
 from vnpu.types.errors import BadInput, DoesNotFit, NotReady, VnpuError
 from vnpu.types.spec import ContainerSpec, Image, SliceSpec, Spec
 
@@ -40,13 +40,13 @@ def test_every_recording_is_read(sample):
 
 
 def test_the_recordings_give_the_right_values():
-    assert [chip[:4] for chip in read("npu-smi-info_310p3x2_25.5.1")] == [
+    assert [(*chip[:2], chip.logic_id, chip.address) for chip in read("npu-smi-info_310p3x2_25.5.1")] == [
         (4, 0, 0, "0000:81:00.0"),
         (5, 0, 1, "0000:85:00.0"),
     ]
-    assert read("npu-smi-info_310p3_in-container")[0][:3] == (32768, 0, 0)
-    assert read("npu-smi-info_310_21.0.4")[1][:4] == (6, 1, 4, "0000:8a:00.0")
-    assert read("npu-smi-info_910b3x8_24.1")[7][:6] == (7, 0, None, "0000:42:00.0", "910B3", "OK")
+    assert read("npu-smi-info_310p3_in-container")[0][:2] == (32768, 0)
+    assert read("npu-smi-info_310_21.0.4")[1][:3] == (6, 1, "0000:8a:00.0")
+    assert read("npu-smi-info_910b3x8_24.1")[7][:5] == (7, 0, "0000:42:00.0", "910B3", "OK")
     assert read("npu-smi-info_910b3x8_24.1")[0].gauges == (0, 3318 << 20, 64 << 30, 43, 101.8)
     assert read("npu-smi-info_310p3x2_25.5.1")[0].gauges == (0, 1848 << 20, 21525 << 20, 37, None)
     assert read("npu-smi-m_910b4") == {(0, 0): 0, (1, 0): 1} and len(read("npu-smi-m_310_21.0.4")) == 4
@@ -69,12 +69,6 @@ def test_the_recordings_give_the_right_values():
 def test_an_unknown_layout_is_an_error_that_quotes_it(parse):
     with pytest.raises(VnpuError, match="Something else entirely"):
         parse("+------+\n| Something else entirely | 1 |\n+------+\n")
-
-
-def test_both_forms_of_libvirts_mdev_names_give_the_uuid():
-    devices = [path.read_text() for path in sorted(samples.path("nodedev").glob("*.xml"))]
-    found = capabilities.read_topology(samples.path("capabilities/intel-e5649.xml").read_text(), devices).mdevs
-    assert len(found) == 2 and "3627463d-b7f0-4fea-b468-f1da537d301b" in found and {len(uuid) for uuid in found} == {36}
 
 
 @pytest.mark.parametrize("mode", ["docker", "VM"])
@@ -102,7 +96,7 @@ def test_templates_are_chosen_together_and_a_shortfall_is_named(rig):
 
 def test_templates_come_from_the_card_and_its_free_figure_is_not_believed(rig):
     tool = rig.ascend()
-    tool.templates, tool.totals = {"vir10_3c_16g": (10, 16, 3, 4, 0, 12, 0, 1, 2)}, (20, 32, 6, 9, 0, 24, 0, 2, 4)
+    tool.templates, tool.totals = {"vir10_3c_16g": (10, 16, 3, 4, 0, 12, 0, 1, 2)}, (20, 32, 6, 9, 0, 24, None, 2, 4)
     apply_shares(rig, 50, 50)
     assert tool.vnpus == {132: "vir10_3c_16g", 133: "vir10_3c_16g"}
 
@@ -138,7 +132,7 @@ def test_others_vnpus_are_counted_and_kept_and_an_idle_one_of_ours_is_kept_too(r
 def test_a_chip_in_critical_health_is_out_of_service(rig):
     tool = rig.ascend()
     rig.cut("a", "--share", 25)
-    tool.health = "Critical"
+    tool.chips[0].health = "Critical"
     assert "critical" in rig.json("slice-info", "a")["problem"]
     with pytest.raises(DoesNotFit, match="critical"):
         rig.cut("b", "--share", 25)
@@ -188,60 +182,101 @@ def test_in_a_guest_a_real_card_is_found_by_its_port_and_cut_by_the_same_driver(
     assert found.containers[0].slice == SliceSpec("c", card="0000:05:00.0", share=250)
 
 
-def test_a_vgpu_vf_is_never_rebound_and_is_unmanaged(rig):
-    rig.vgpu()
-    row, domain = rig.cut("a", "--via", "mdev", "--memory", "30G"), rig.domain()
-    rig.run("attach-slice", "vm", "a")
-    assert (row["specification"]["template"], row["share"], rig.kernel.writes) == (
-        "H100-40C",
-        50,
-        [("current_vgpu_type", "12")],
-    )
-    assert "managed='no'" in domain.XMLDesc() and rig.kernel.driver(row["topology"]["path"]) == "nvidia"
-
-
-def test_mig_instances_are_placed_together_and_each_opens_only_its_own(rig):
-    tool = rig.nvidia(mig=True)
-    apply_shares(rig, 14, 28, 57)
-    assert tool.instances == {6: 19, 4: 14, 0: 5}
-    assert tool.compute_instances == {6: 0, 4: 1, 0: 3} and tool.opened == 0
-    assert rig.json("card-info", CARD)["mig_devices"][0] == "4g.40gb MIG-00000001"
-    nodes = [node["path"].removeprefix("/dev/") for node in rig.cdi("s1")["deviceNodes"]]
-    assert nodes == ["nvidia3", "nvidiactl", "nvidia-caps/nvidia-cap50", "nvidia-caps/nvidia-cap51"]
-
-
-def test_a_lost_gpu_does_not_take_its_neighbour_with_it(rig):
-    tool, other = rig.nvidia(mig=True), "0000:02:00.0"
-    rig.kernel.add(other, "nvidia", ids="10de:2330", kind=0x030200)
-    tool.handles[other] = fake_nvml.PEER
-    assert rig.json("card-info", CARD)["links"] == [other]
-    tool.lost.add(other)
-    assert rig.cut("a", "--share", 14)["state"] == "available"
-    with pytest.raises(NotReady, match="GPU is lost"):
-        rig.cut("b", "--share", 14, card=other)
-
-
-def test_a_mig_instance_in_use_is_not_freed(rig):
-    tool = rig.nvidia(mig=True)
-    rig.cut("a", "--share", 100, "--via", "mig")
-    tool.busy.add(0)
-    with pytest.raises(VnpuError, match="quarantined"):
-        rig.run("slice-delete", "a")
-    assert tool.instances == {0: 0}
-
-
-def test_mig_is_not_switched_on_unasked(rig):
-    rig.nvidia(mig=False)
-    with pytest.raises(NotReady, match="-mig 1"):
-        rig.cut("a", "--share", 14)
-
-
 def test_a_chip_never_gets_the_node_of_its_logic_id(rig):
     tool = rig.ascend()
     (rig.dev / "davinci0").touch()  # Another card's, which makes this one's logic id 1.
     rig.cut("a", "--share", 100)
     assert [node["path"] for node in rig.cdi("a")["deviceNodes"] if node["path"][-1].isdigit()] == ["/dev/davinci2"]
     rig.run("slice-delete", "a")
-    tool.info_phyid_remap = lambda _: "This device does not support querying phyid-remap."
+    tool.info_phyid_remap = lambda *_: "This device does not support querying phyid-remap."
     with pytest.raises(NotReady, match="could get another card's"):
         rig.cut("a", "--share", 100)
+
+
+@pytest.mark.parametrize("family", fake_vendors.FAMILIES)
+def test_each_family_gives_a_container_its_own_nodes(rig, family):
+    chips = rig.ascend(family=family, cards=2).chips
+    rig.cut("a", "--share", 100, card=chips[-1].address)
+    own = [f"davinci{chip.node}" for chip in chips if chip.address == chips[-1].address]
+    assert [node for node in rig.nodes("a") if node[-1].isdigit()] == own
+
+
+@pytest.mark.parametrize(("family", "linked"), [("310P", []), ("910B", [2]), ("A3", [2, 3, 4]), ("950", [2])])
+def test_links_are_read_in_each_layout(rig, family, linked):
+    rig.ascend(family=family, cards=3)
+    assert rig.json("card-info", CARD)["links"] == [f"0000:{bus:02x}:00.0" for bus in linked]
+
+
+def test_a_910a_is_cut_though_a_template_takes_half_a_png_decoder(rig):
+    tool = rig.ascend(family="910A")
+    assert [row["name"] for row in rig.json("template-list", CARD) if row["via"] == "vnpu"] == list(tool.templates)
+    rig.cut("a", "--template", "VIR02")
+    assert tool.vnpus == {132: "vir02"}
+
+
+def test_a_duos_chips_are_filled_in_turn_or_given_whole(rig):
+    first, second = rig.ascend(family="300I Duo").chips
+    assert rig.cut("chip", "--share", 50)["specification"]["template"] == "chip"
+    rig.cut("a", "--template", "vir04")
+    assert (first.vnpus, second.vnpus) == ({}, {148: "vir04"})
+    assert (rig.nodes("chip")[0], rig.nodes("a")[0]) == ("davinci2", "davinci148")
+    with pytest.raises(DoesNotFit):
+        rig.cut("b", "--share", 50)
+    assert {row["state"] for row in rig.json("slice-list")} == {"available"}
+    assert rig.json("card-info", CARD)["memory"] == 96 << 30
+
+
+@pytest.mark.parametrize("health", [None, "Critical"])
+def test_a_sick_chip_takes_no_other_with_it(rig, health):
+    sick, well, *_ = rig.ascend(family="300I Duo", cards=2).chips
+    sick.health = health
+    rig.cut("a", "--template", "vir04")
+    rig.cut("b", "--share", 25, card="0000:02:00.0")
+    assert (sick.vnpus, list(well.vnpus.values())) == ({}, ["vir04"])
+
+
+def test_in_a_guest_a_card_is_cut_though_its_mode_cannot_be_asked(rig):
+    rig.ascend().is_in_vm = True
+    rig.cut("a", "--share", 25)
+    assert rig.nodes("a")[0] == "davinci132"
+    with pytest.raises(VnpuError, match="cannot be executed on a VM"):
+        rig.run("slice-delete", "a"), rig.run("host-mode", "vm")
+
+
+@pytest.mark.parametrize(("family", "cause"), [("910A", "SMP mode.*AMP"), ("A3", "says: This device does not support")])
+def test_a_refusal_has_the_vendors_own_cause(rig, family, cause):
+    rig.ascend(family=family).is_smp = True
+    with pytest.raises(NotReady, match=cause):
+        rig.cut("a", "--share", 25)
+    assert rig.cut("whole", "--share", 100)["state"] == "available"
+
+
+@pytest.mark.parametrize("own", [None, "/opt/app"])
+def test_a_container_finds_the_drivers_libraries_wherever_they_are_installed(rig, own):
+    rig.ascend(family="910B")
+    folders = [rig.folder / "opt/driver/lib64" / part for part in ("common", "driver")]
+    for folder in (*folders, rig.dev / "uburma"):
+        folder.mkdir(parents=True)
+    (rig.dev / "dvpp_cmdlist").touch(), (rig.dev / "uburma/udma0").touch()
+    (rig.folder / "ascend_install.info").write_text(f"UserName=root\nDriver_Install_Path_Param={rig.folder}/opt\n")
+    asked = rig.container(card=CARD, share=25, env=own and {"LD_LIBRARY_PATH": own})
+    assert f"--env=LD_LIBRARY_PATH={':'.join(map(str, filter(None, (*folders, own))))}" in asked
+    assert {"dvpp_cmdlist", "uburma/udma0"} <= set(rig.nodes("c"))
+    assert set(map(str, folders)) <= {mount["containerPath"] for mount in rig.cdi("c")["mounts"]}
+    assert not own or f"--volume={folders[0]}:{folders[0]}:ro" in asked  # CDI would replace the container's own.
+
+
+@pytest.mark.parametrize("mode", ["docker", "VM"])
+def test_a_slice_asks_for_video_engines_and_is_told_of_them(rig, mode, monkeypatch):
+    rig.ascend(mode)
+    video = {"decoders": 12, "encoders": 3, "jpeg_decoders": 16}
+    granted = rig.cut("a", "--share", 50, "--decoders", 7)["specification"]
+    assert (granted["template"].removeprefix("vnpu-"), granted["video"]) == ("vir04_4c_dvpp", video)
+    with pytest.raises(DoesNotFit):
+        rig.cut("b", "--encoders", 1)
+    with pytest.raises(DoesNotFit, match="no such size with 13 decoders"):
+        rig.cut("b", "--decoders", 13)
+    assert rig.cut("b", "--share", 50)["specification"]["video"]["decoders"] == 0
+    if mode == "docker":
+        monkeypatch.setattr(query, "DEVICES_FOLDER", rig.layout.slices)
+        assert query.slice_info("a")["specification"]["video"] == video
