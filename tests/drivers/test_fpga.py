@@ -7,7 +7,7 @@ import pytest
 from tests.support import bitstreams, fake_vendors
 from tests.support.bitstreams import BLANK
 from tests.support.rig import CARD
-from vnpu.types.errors import BadInput, NotReady, VnpuError
+from vnpu.types.errors import BadInput, DoesNotFit, NotReady, VnpuError
 
 FIRST, SECOND = "1" * 32, "2" * 32
 
@@ -109,11 +109,16 @@ def test_a_region_is_not_loaded_under_a_program(rig, card, first):
     assert (card.afus[1], rig.json("slice-info", "a")["specification"]["bitstream"]) == (BLANK, None)
 
 
-def test_a_vm_gets_a_loaded_region_by_its_vf_beside_a_containers(rig, card, first):
+def test_a_vm_gets_a_loaded_region_by_its_vf_and_has_no_neighbour(rig, card, first):
     rig.cut("a", "--share", 50)
     vm = {"name": rig.domain().name(), "existing": True, "slices": [{"name": "v", "bitstream": str(first)}]}
+    with pytest.raises(DoesNotFit):
+        rig.run("apply", rig.spec(vms=[vm]))
+    rig.run("slice-delete", "a")
     rig.run("apply", rig.spec(vms=[vm]))
-    assert (card.afus[0], rig.kernel.driver("0000:01:01.0"), rig.nodes("a")) == (FIRST, "vfio-pci", ["dfl-port.1"])
+    with pytest.raises(DoesNotFit):
+        rig.cut("a", "--share", 50)
+    assert (card.afus[0], rig.kernel.driver("0000:01:01.0")) == (FIRST, "vfio-pci")
     assert rig.run("dumpxml", "vm").count("<hostdev") == 1
     assert {row["state"] for row in rig.json("slice-list")} == {"available"}
     with pytest.raises(BadInput, match="cannot be loaded anew"):

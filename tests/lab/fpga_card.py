@@ -67,7 +67,7 @@ class FpgaCard:
         index = int.from_bytes(payload[8:12], "little")
         match command:
             case Command.VERSION:
-                return wire.VERSION.pack(wire.MAJOR, wire.MINOR) + b'{"capabilities": {}}\0'
+                return payload[: wire.VERSION.size] + b'{"capabilities": {}}\0'
             case Command.DEVICE_GET_INFO:
                 return wire.DEVICE_INFO.pack(wire.DEVICE_INFO.size, 0b11, 9, 5)
             case Command.DEVICE_GET_REGION_INFO:

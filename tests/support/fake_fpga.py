@@ -19,7 +19,8 @@ class Fpga:
         for port in range(ports):
             region = f"dfl-fme.0/dfl-fme-region.{port}/fpga_region/region{1 + port}"
             kernel.write(self.folder / region, compat_id=bitstreams.INTERFACE)
-            self.show(port)
+        self.probe()
+        kernel.on_bind[address] = self.probe
         kernel.vf_rules[self.function] = lambda count: count in (0, ports - len(list(self.folder.glob("dfl-port.*"))))
 
     def show(self, port):
@@ -29,10 +30,13 @@ class Fpga:
         )
         (self.dev / name).touch()
 
-    def reboot(self):
-        self.afus = [bitstreams.BLANK] * len(self.afus)
+    def probe(self):
         for port in range(len(self.afus)):
             self.show(port)
+
+    def reboot(self):
+        self.afus = [bitstreams.BLANK] * len(self.afus)
+        self.probe()
 
     def ioctl(self, node, request, argument):
         assert node.exists()
@@ -45,9 +49,7 @@ class Fpga:
             self.afus[port] = ctypes.string_at(address, size)[:16].hex()
             self.changes.append(("load", port))
             self.show(port)
-        elif request == 0x4004B681:
+        else:
+            assert request == 0x4004B681
             shutil.rmtree(self.folder / f"dfl-port.{struct.unpack('=i', argument)[0]}")
             (self.dev / f"dfl-port.{struct.unpack('=i', argument)[0]}").unlink()
-        else:
-            assert request == 0x4004B682 and (self.function / "sriov_numvfs").read_text() == "0\n"
-            self.show(struct.unpack("=i", argument)[0])

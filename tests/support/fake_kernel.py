@@ -15,6 +15,7 @@ class FakeKernel(Tree):
         super().__init__(root)
         self.writes, self.defaults, self.mdev_parents, self.instincts, self.vf_rules = [], {}, {}, {}, {}
         self.vf_delay, self.vf_limit, self.failures, self.fatal_resets, self.on_vf = 0, None, {}, set(), None
+        self.on_bind = {}
         self.write("bus/pci/drivers/vfio-pci")
 
     def folder(self, address):
@@ -139,6 +140,7 @@ class FakeKernel(Tree):
 
     def _bind(self, driver, address):
         self.bind(address, driver.name)
+        self.on_bind.get(address, lambda: None)()
 
     def _drivers_probe(self, _, address):
         override = (self.folder(address) / "driver_override").read_text().strip()

@@ -148,10 +148,12 @@ class GivePortToVf(_RegionStep, action="fpga.release", summary="giving its port 
         kernel.settle(self.card.sysfs)
 
     def undo(self, _: None) -> None:
-        if not self.card.change() and self._region().port is None:
-            vf_count.set_count(self.card.sysfs, str(self.card), 0)
-            dfl.assign(self._fme(), self.region)
-            kernel.settle(self.card.sysfs)
+        root, folder = self.card.sysfs, self.card.folder()
+        if self.card.change() or any(region.id == self.region and region.port for region in dfl.regions(folder)):
+            return
+        vf_count.set_count(root, str(self.card), 0)
+        device_nodes.check_unused(root, str(self.card))
+        dfl.take_back_ports(root, folder)
 
     def holds(self) -> bool:
         return not self.card.change() and vf_count.current(self.card.folder()) == 1
@@ -164,7 +166,7 @@ class FpgaRegion(Mechanism):
 
     def offer(self, probe: Probe, function: PciFunction) -> Offer | None:
         regions = dfl.regions(probe.folder(function.address))
-        # From the end, since only the first can go to a VM.
+        # From the end, since only the first can take a bitstream that sets a clock.
         templates = tuple(
             Template("region", WHOLE // len(regions), uses=((f"region {at.id}", 1),), details=(("region", at.id),))
             for at in reversed(regions)
@@ -189,7 +191,10 @@ class FpgaRegion(Mechanism):
 
 
 class FpgaVf(FpgaRegion):
-    """The VF comes and goes with the slice, since a region is loaded and wiped only while its port is the host's."""
+    """The VF comes and goes with the slice, since a region is loaded and wiped only while its port is the host's.
+
+    The slice takes up all regions, because taking its port back would cut off the others' tenants.
+    """
 
     via = "fpga-vf"
     serves = ("vm",)
@@ -199,10 +204,8 @@ class FpgaVf(FpgaRegion):
         vfs = regions and function.max_vfs and (probe.vfs_of(function) or future_vfs(probe.folder(function.address), 1))
         if not (regions and vfs):
             return None
-        first = regions.templates[-1]
-        return regions._replace(
-            templates=(first._replace(name="first-region", details=(*first.details, ("vf", vfs[0]))),)
-        )
+        first = Template("first-region", WHOLE, uses=regions.capacity, details=(("region", 0), ("vf", vfs[0])))
+        return regions._replace(templates=(first,))
 
     def attachment(self, host: Host, card: Card, grant: Grant, name: str, owner: str | None) -> Attachment:
         return Attachment("pci", grant.details["vf"], functions=(grant.details["vf"],))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from vnpu.linux import kernel, sysfs
 
 # From linux/fpga-dfl.h.
-_PORT_RESET, _PORT_PR, _PORT_RELEASE, _PORT_ASSIGN = 0xB640, 0xB680, 0x4004B681, 0x4004B682
+_PORT_RESET, _PORT_PR, _PORT_RELEASE = 0xB640, 0xB680, 0x4004B681
 _PR_REQUEST = struct.Struct("=IIIIQ")  # argsz, flags, port, size, address
 
 
@@ -53,5 +53,9 @@ def release(fme: Path, port: int) -> None:
     kernel.ioctl(fme, _PORT_RELEASE, struct.pack("=i", port))
 
 
-def assign(fme: Path, port: int) -> None:
-    kernel.ioctl(fme, _PORT_ASSIGN, struct.pack("=i", port))
+def take_back_ports(root: Path, function: Path) -> None:
+    """By binding the whole card anew. Linux 6.1 gives no driver to a port that its PORT_ASSIGN brings back."""
+    if (function / "driver").exists():
+        kernel.write(function / "driver/unbind", function.name)
+    kernel.write(root / "bus/pci/drivers/dfl-pci/bind", function.name)
+    kernel.settle(root)

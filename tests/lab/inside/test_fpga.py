@@ -42,12 +42,13 @@ def test_regions_are_loaded_one_by_one_given_to_a_container_and_wiped(tmp_path, 
     assert afus() == [bitstreams.BLANK] * 2
 
 
-def test_a_port_is_released_and_assigned_as_for_a_vf():
+def test_a_port_is_released_as_for_a_vf_and_taken_back():
     """The card has no VFs, so this goes no further."""
     from vnpu.linux import dfl
 
-    function, fme = Path("/sys/bus/pci/devices", CARD), Path("/dev/dfl-fme.0")
-    dfl.release(fme, 0)
+    function = Path("/sys/bus/pci/devices", CARD)
+    dfl.release(Path("/dev/dfl-fme.0"), 0)
     assert [region.port for region in dfl.regions(function)] == [None, "dfl-port.1"]
-    dfl.assign(fme, 0)
+    dfl.take_back_ports(Path("/sys"), function)
+    dfl.reset(Path("/dev/dfl-port.0"))
     assert [region.port for region in dfl.regions(function)] == ["dfl-port.0", "dfl-port.1"]
