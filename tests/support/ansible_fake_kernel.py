@@ -14,8 +14,8 @@ class ResumedKernel(FakeKernel):
     """Takes over a tree that another process made."""
 
     def __init__(self, root):
-        self.root, self.writes, self.failures = root, [], {}
-        self.vf_delay, self.vf_limit, self.on_vf = 0, None, None
+        self.root = root
+        self.behave_well()
         self.defaults = {device.name: self.driver(device.name) for device in (root / "bus/pci/devices").iterdir()}
 
 

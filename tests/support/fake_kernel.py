@@ -13,10 +13,14 @@ from tests.support.sysfs_tree import Tree
 class FakeKernel(Tree):
     def __init__(self, root):
         super().__init__(root)
+        self.write("bus/pci/drivers/vfio-pci")
+        self.behave_well()
+
+    def behave_well(self):
+        """Tests change these to bring about faults."""
         self.writes, self.defaults, self.mdev_parents, self.instincts, self.vf_rules = [], {}, {}, {}, {}
         self.vf_delay, self.vf_limit, self.failures, self.fatal_resets, self.on_vf = 0, None, {}, set(), None
         self.on_bind = {}
-        self.write("bus/pci/drivers/vfio-pci")
 
     def folder(self, address):
         return (self.root / "bus/pci/devices" / address).resolve()
