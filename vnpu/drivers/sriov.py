@@ -98,7 +98,8 @@ class Sriov(Mechanism):
     serves = ("vm",)
 
     def offer(self, probe: Probe, function: PciFunction) -> Offer | None:
-        if not function.max_vfs or function.driver == "nvidia":  # Its VFs do nothing without a vGPU on them.
+        # Their VFs do nothing without a vGPU on them, or a region's port.
+        if not function.max_vfs or function.driver in ("nvidia", "dfl-pci"):
             return None
         if function.driver == "amdgpu":
             return Offer(self.via, obstacle="Its VFs come from AMD's GIM driver. Load that in place of amdgpu.")
