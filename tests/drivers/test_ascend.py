@@ -226,6 +226,13 @@ def test_a_duos_chips_are_filled_in_turn_or_given_whole(rig):
     assert rig.json("card-info", CARD)["memory"] == 96 << 30
 
 
+def test_a_share_of_a_duo_is_as_well_equipped_as_that_of_one_chip(rig):
+    chips = rig.ascend(family="300I Duo").chips
+    for name in "abcd":
+        rig.cut(name, "--share", 25)
+    assert [sorted(chip.vnpus.values()) for chip in chips] == [["vir04", "vir04_3c"]] * 2
+
+
 @pytest.mark.parametrize("health", [None, "Critical"])
 def test_a_sick_chip_takes_no_other_with_it(rig, health):
     sick, well, *_ = rig.ascend(family="300I Duo", cards=2).chips

@@ -239,7 +239,9 @@ def _covering(card: Card, offer: Offer, request: SliceSpec) -> list[Template]:
 def _preference(template: Template, capacity: Mapping[str, int]) -> tuple[int, int, float]:
     """The best equipped of those that take no more than their part of any resource."""
     parts = [(count, capacity[key]) for key, count in template.uses if capacity.get(key)]
-    greedy = sum(count > ceil_div(total * (template.share + 1), WHOLE) and total > 1 for count, total in parts)
+    # On a card of two chips, the resources are one chip's, and so its part is that of the chip's compute.
+    part = max([template.share + 1, *(WHOLE * count // total for count, total in parts[:1])])
+    greedy = sum(count > ceil_div(total * part, WHOLE) and total > 1 for count, total in parts)
     return template.memory, greedy, -sum(count / total for count, total in parts if total > 1)
 
 

@@ -20,7 +20,7 @@ class Template(NamedTuple):
     name: str
     share: int  # Rounded down, so that a full card's shares never pass the whole.
     memory: int = 0  # 0 if it is not known.
-    uses: tuple[tuple[str, int], ...] = ()  # Of the card's resources, such as AI cores or VFs.
+    uses: tuple[tuple[str, int], ...] = ()  # Of the card's resources, such as AI cores or VFs. Compute is first.
     available: int | None = None  # The card's own count of how many more it would make.
     details: tuple[tuple[str, Any], ...] = ()  # What its mechanism needs to make one.
     label: str | None = None  # Its name in the vendor's manual, where that is another.
