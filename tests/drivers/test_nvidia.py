@@ -129,6 +129,17 @@ def test_a_container_is_refused_a_whole_gpu_on_which_it_could_not_compute(rig, m
     assert rig.give().XMLDesc().count("<hostdev") == 1
 
 
+def test_a_driver_that_awaits_a_reboot_serves_no_new_container_and_leaves_the_old(rig):
+    tool = rig.nvidia()
+    rig.container(card=CARD)
+    tool.is_older_than_library = True
+    assert [row["state"] for row in rig.json("slice-list")] == ["available"]
+    rig.container(card=CARD)
+    rig.kernel.add("0000:02:00.0", "nvidia", ids="10de:2330", kind=0x030200)
+    with pytest.raises(NotReady, match="NVML/RM version mismatch"):
+        rig.container("d", card="0000:02:00.0")
+
+
 def test_the_nodes_that_no_program_has_made_yet_are_made_or_missed(rig):
     rig.nvidia()
     (rig.dev / "nvidia-uvm").unlink()

@@ -47,6 +47,7 @@ class Nvml:
         self.handles, self.mig, self.opened, self.changes = {address: GPU}, mig, 0, []
         self.instances, self.compute_instances = {}, {}  # Their profiles' ids, by first memory slice.
         self.lost, self.busy, self.compute_mode = set(), set(), pynvml.NVML_COMPUTEMODE_DEFAULT
+        self.is_older_than_library = False  # The kernel's module, after an upgrade.
 
     def __getattr__(self, name):
         function = getattr(type(self), name.removeprefix("nvml"))
@@ -57,7 +58,10 @@ class Nvml:
         return functools.wraps(function)(call)
 
     def InitWithFlags(self, _):
+        if self.is_older_than_library:
+            return pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
         self.opened += 1
+        return None
 
     def Shutdown(self):
         self.opened -= 1

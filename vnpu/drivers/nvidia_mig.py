@@ -133,9 +133,13 @@ class NvidiaMig(Mechanism):
             return None
         if function.has_mdev or probe.vfs_of(function):
             return "It is driven by NVIDIA's vGPU manager, which has no CUDA for this host. Give it to a VM."
-        if nvml.mig_mode(at):
+        try:
+            has_mig, is_forbidden = nvml.mig_mode(at), nvml.forbids_compute(at)
+        except NotReady as error:  # Such as after an upgrade without a reboot, where CUDA would fail as NVML does.
+            return str(error) if nvml.is_installed() else None
+        if has_mig:
             return f"MIG is on, so CUDA would find no GPU. Ask for `via: mig`, or run `nvidia-smi -i {at} -mig 0`."
-        return f"Its compute mode is Prohibited. Run `nvidia-smi -i {at} -c 0`." if nvml.forbids_compute(at) else None
+        return f"Its compute mode is Prohibited. Run `nvidia-smi -i {at} -c 0`." if is_forbidden else None
 
     def gauges(self, probe: Probe, function: PciFunction) -> Gauges | None:
         return nvml.gauges(function.address) if function.driver == "nvidia" else None

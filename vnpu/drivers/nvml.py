@@ -72,6 +72,16 @@ def _call(address: str, ask: Callable[[Any], T]) -> T:
 
 
 @question
+def is_installed() -> bool:
+    import pynvml
+
+    try:
+        return _call("any GPU", lambda _: True)
+    except NotReady as error:
+        return not isinstance(error.__cause__, pynvml.NVMLError_LibraryNotFound)
+
+
+@question
 def failure(address: str) -> str | None:
     """In NVML's words, why the GPU can do no more work."""
 
