@@ -25,7 +25,7 @@ def test_entries_of_one_alias_match_either_device(rig, second):
     rig.kernel.add(CARD, ids="10de:20b5"), rig.kernel.add(SECOND, ids="10de:20f1")
     rig.kernel.add("0000:03:00.0", ids="10de:2330")
     entries = [
-        {"name": "a100", "vendor_id": "10de", "product_id": "20b5", "capability_type": "pci"},
+        {"name": "a100", "vendor_id": "10de", "product_id": "20b5", "capability_type": "pci", "live_migratable": "no"},
         {"name": "a100"} | second,
     ]
     rig.settings(aliases=entries)
@@ -74,3 +74,43 @@ def test_numbered_groups_are_counted_and_can_be_kept_apart(rig, policy, cards):
     assert (len(held), len(set(held))) == (2, cards)
     rig.run("flavor-create", "f", *(f"--property={key}={value}" for key, value in properties.items()))
     assert rig.json("flavor-show", "f")["without_effect"] == []
+
+
+def shape(root):
+    return tuple(int(root.find("cpu/topology").get(level)) for level in ("sockets", "cores", "threads"))
+
+
+@pytest.mark.parametrize(
+    ("properties", "seen"),
+    [
+        ({}, (1, 8, 1)),
+        ({"hw:cpu_sockets": 2, "hw:cpu_cores": 2, "hw:cpu_threads": 2}, (2, 2, 2)),
+        ({"hw:cpu_sockets": 2}, (2, 4, 1)),
+        ({"hw:cpu_threads": 4}, (2, 1, 4)),
+        ({"hw:cpu_max_sockets": 3}, (2, 4, 1)),
+        ({"hw:cpu_max_sockets": 1, "hw:cpu_max_cores": 4}, (1, 4, 2)),
+        ({"hw:cpu_sockets": 3, "hw:cpu_cores": 2}, (4, 2, 1)),
+        ({"hw:cpu_cores": 2, "hw:numa_nodes": 2}, (4, 2, 1)),
+        ({"hw:cpu_sockets": 2, "hw:cpu_threads": 4, "hw:cpu_policy": "dedicated"}, (2, 2, 2)),
+        ({"hw:cpu_threads": 1, "hw:cpu_max_sockets": 1, "hw:cpu_policy": "dedicated"}, (1, 8, 1)),
+    ],
+)
+def test_the_guest_has_the_nearest_shape_within_the_limits(rig, properties, seen):
+    assert shape(domain(rig, properties, vcpus=8)) == seen
+
+
+@pytest.mark.parametrize(
+    "properties", [{"hw:cpu_threads": 2}, {"resources:VCPU": 4}, {"trait:HW_CPU_HYPERTHREADING": "required"}]
+)
+def test_a_property_that_says_nothing_of_nodes_binds_no_memory(rig, properties):
+    assert domain(rig, properties).find("numatune") is None
+    assert domain(rig, properties | {"hw:numa_nodes": 1}).find("numatune") is not None
+
+
+def test_a_shape_or_a_host_that_cannot_be_had_is_refused(rig):
+    with pytest.raises(BadInput, match="Raise one"):
+        domain(rig, {"hw:cpu_max_sockets": 1, "hw:cpu_max_cores": 3, "hw:cpu_max_threads": 1})
+    with pytest.raises(BadInput, match="keeps its own sockets"):
+        domain(rig, {"hw:cpu_sockets": 2}, name=rig.domain().name(), existing=True)
+    with pytest.raises(DoesNotFit, match="several threads"):
+        domain(rig, {"trait:HW_CPU_HYPERTHREADING": "forbidden"})

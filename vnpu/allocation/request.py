@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from vnpu.types.domain import Facts
 from vnpu.types.errors import BadInput
-from vnpu.types.placement import Cell
+from vnpu.types.placement import Cell, Placement
 from vnpu.types.spec import Tuning, VmSpec
 from vnpu.types.units import MIB, ceil_div, format_cpus, format_size, parse_cpus, round_up
 
@@ -32,10 +32,31 @@ class Request:
     def layouts(self, count: int, most_threads: int) -> Iterator[tuple[int, tuple[Cell, ...]]]:
         """Each way to give it `count` cells, with the threads in each guest core, the most threads first."""
         siblings = self.dedicated and self.tuning.thread_policy != "isolate"
-        for threads in [self.threads] if self.threads else range(most_threads if siblings else 1, 0, -1):
+        choices = [self.threads] if self.threads else list(range(most_threads if siblings else 1, 0, -1))
+        if self.tuning.is_shaped:  # Shared vCPUs are on no core of the host, and so can be given any threads.
+            wanted = dict.fromkeys(shape[2] for shape in self.shapes(count))
+            choices = [threads for threads in wanted if threads in choices or not self.dedicated]
+        for threads in choices:
             cells = self.cells or self._split(count, threads)
             if cells and self.max_vcpus % threads == 0 and (self.threads or self._keeps_cores_whole(threads, cells)):
                 yield threads, cells
+
+    def shapes(self, cells: int) -> list[tuple[int, int, int]]:
+        """The sockets, cores and threads that Nova's properties allow, the nearest to those preferred first."""
+        count, wanted, limits = self.max_vcpus, self.tuning.cpu_shape, self.tuning.max_cpu_shape
+        factors = [factor for factor in range(1, count + 1) if count % factor == 0]
+        every = [(s, count // s // t, t) for s in factors for t in factors if count % (s * t) == 0]
+
+        def rank(shape: tuple[int, int, int]) -> tuple[int, ...]:
+            matches = sum(own == other for own, other in zip(shape, wanted, strict=False))
+            return matches, shape[0] % cells == 0, shape[2] if self.dedicated else -shape[2], shape[0]
+
+        allowed = (shape for shape in every if not any(0 < most < n for n, most in zip(shape, limits, strict=False)))
+        return sorted(allowed, key=rank, reverse=True)
+
+    def sockets(self, placement: Placement) -> int | None:
+        shapes = self.shapes(len(placement.cells)) if self.tuning.is_shaped else ()
+        return next((sockets for sockets, _, threads in shapes if threads == placement.threads), None)
 
     def _keeps_cores_whole(self, threads: int, cells: tuple[Cell, ...]) -> bool:
         kinds = [self.dedicated, frozenset(self.enabled), *(frozenset(cell.vcpus) for cell in cells)]
@@ -81,11 +102,20 @@ def make_request(spec: VmSpec, base: Facts | None) -> Request:
     if (spec.current_memory or 0) > memory:
         raise BadInput(f"The VM '{spec.name}' has {format_size(memory)} at most. Ask for less, or raise its memory.")
     _check_policies(spec)
-    may_float = spec.cpu_policy == "shared" and spec.tuning == Tuning()
+    may_float = spec.cpu_policy == "shared" and not spec.tuning.asks_for_nodes
     request = Request(
         spec.name, maximum, enabled_after(kept, count), memory, _dedicated(spec, maximum), spec.tuning, may_float
     )
     request = replace(request, cells=_stated_cells(request))
+    if spec.tuning.is_shaped and base:
+        raise BadInput(
+            f"The domain '{spec.name}' keeps its own sockets and cores. Leave out hw:cpu_sockets and its like."
+        )
+    if spec.tuning.is_shaped and not any(request.layouts(spec.tuning.numa_nodes or 1, maximum)):
+        raise BadInput(
+            f"The {count} vCPUs of the VM '{spec.name}' do not fit within its hw:cpu_max_sockets, hw:cpu_max_cores and "
+            "hw:cpu_max_threads. Raise one."
+        )
     return _on_base(request, spec, base) if base else request
 
 

@@ -55,6 +55,10 @@ class Placer:
         """On the fewest nodes that put it beside its cards."""
         fits: list[Fit] = []
         self._check_cards()
+        has_siblings = any(len(core) > 1 for core in self._topology.cores)
+        if self._request.tuning.host_has_siblings not in (None, has_siblings):
+            refused = {"the host": f"its cores have {'several threads' if has_siblings else 'one thread'} each"}
+            raise ranking.refusal(f"VM '{self._request.name}'", refused, "Leave out trait:HW_CPU_HYPERTHREADING.")
         for count in self._cell_counts():
             fits += self._ranking.allowed(self._fits_on(count))
             if any(not self._far(fit, known_only=True) for fit in fits):
@@ -64,9 +68,9 @@ class Placer:
                 reasons = "; ".join(f"{name}: {reason}" for name, reason in list(self._refused.items())[-4:])
                 self._warnings.append(f"The VM '{self._request.name}' is not kept beside its cards. {reasons}.")
             whole = Cell(tuple(range(self._request.max_vcpus)), self._request.memory)
-            fits = self._ranking.allowed(
-                self._with_cards(Placement((whole,), ((),) * len(whole.vcpus)), (), "preferred")
-            )
+            threads = next(self._request.layouts(1, 1))[0] if self._request.tuning.is_shaped else 1
+            floating = Placement((whole,), ((),) * len(whole.vcpus), threads)
+            fits = self._ranking.allowed(self._with_cards(floating, (), "preferred"))
         return self._winner(fits)
 
     def near(self, nodes: tuple[int, ...]) -> Fit:

@@ -14,7 +14,7 @@ from vnpu.types.spec import SliceSpec, Tuning
 
 cpu_policy = read.one_of("shared", "dedicated", "mixed")
 affinity = read.one_of("required", "preferred", "legacy", "socket")
-_MOST_NODES, _MOST_DEVICES, _MOST_KEYS, _MOST_VCPUS = 128, 256, 512, 4096
+_MOST_NODES, _MOST_DEVICES, _MOST_KEYS, _MOST_VCPUS, _MOST_IN_SHAPE = 128, 256, 512, 4096, 65536
 _COUNTED = re.compile(r"hw:numa_(cpus|mem)\.(0|[1-9][0-9]{0,2})|resources[\w-]{0,64}:(VGPU|[PV]CPU|CUSTOM_[A-Z0-9_]+)")
 _FIELDS = {
     "hw:cpu_dedicated_mask": "dedicated_mask",
@@ -23,14 +23,20 @@ _FIELDS = {
     "hw:numa_nodes": "numa_nodes",
     "hw:mem_page_size": "page_size",
     "hw:pci_numa_affinity_policy": "affinity",
+    "trait:HW_CPU_HYPERTHREADING": "host_has_siblings",
 }
-
+_SHAPES = {
+    field: [f"{prefix}{level}" for level in ("sockets", "cores", "threads")]
+    for field, prefix in (("cpu_shape", "hw:cpu_"), ("max_cpu_shape", "hw:cpu_max_"))
+}
 
 _KEYS: Keys = {
     "hw:cpu_policy": cpu_policy,
     "hw:cpu_dedicated_mask": lambda mask: _mask(mask),
     "hw:cpu_thread_policy": read.one_of("prefer", "isolate", "require"),
     "hw:emulator_threads_policy": read.one_of("isolate", "share"),
+    **{key: read.number(0, _MOST_IN_SHAPE) for keys in _SHAPES.values() for key in keys},
+    "trait:HW_CPU_HYPERTHREADING": lambda trait: read.one_of("required", "forbidden")(trait) == "required",
     "hw:numa_nodes": read.number(1, _MOST_NODES),
     "hw:mem_page_size": lambda size: _page_size(size),
     "hw:pci_numa_affinity_policy": affinity,
@@ -62,10 +68,12 @@ def vm_fields(value: Value) -> dict[str, Any]:
     if len(keys) > _MOST_KEYS:
         raise value.error(f"There are over {_MOST_KEYS} properties. Leave some out.")
     found = value.fields(keys)
+    shapes: dict[str, Any] = {field: tuple(found.get(key, 0) for key in own) for field, own in _SHAPES.items()}
     tuning = Tuning(
         numa_cpus=tuple(_series(value, found, "hw:numa_cpus")),
         numa_memory=tuple(megabytes * units.MIB for megabytes in _series(value, found, "hw:numa_mem")),
         **{field: found[key] for key, field in _FIELDS.items() if key in found},
+        **{field: shape for field, shape in shapes.items() if any(shape)},
     )
     resources = Counter[str]()
     for key, amount in found.items():

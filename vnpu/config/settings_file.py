@@ -66,6 +66,7 @@ def _aliases(value: Value) -> dict[str, DeviceMatch]:
         "device_type": read.one_of("type-pci", "type-pf", "type-vf"),
         "numa_policy": nova_properties.affinity,
         "capability_type": read.one_of("pci"),
+        "live_migratable": read.one_of("no", "false"),
     }
     aliases: dict[str, DeviceMatch] = {}
     for item in value.items():

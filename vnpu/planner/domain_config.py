@@ -124,6 +124,7 @@ def _config(
         iothreads=int(ours and bool(request.dedicated and spec.image)) if spec.iothreads is None else spec.iothreads,
         spare_ports=_SPARE_PORTS * ours if spec.spare_ports is None else spec.spare_ports,
         bars64=_bars(draft, slices, domain) if slices or placement else (),
+        cpu_sockets=request.sockets(placement) if placement else None,
         # Without it, a guest on AMD sees each thread as a core.
         topoext=topology.is_amd and placement is not None and placement.threads > 1,
         description=spec.description,

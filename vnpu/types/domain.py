@@ -18,6 +18,7 @@ class Facts:
     memory: int
     current_memory: int
     topology: int | None  # The product of its sockets, cores and so on.
+    cpu_sockets: int | None
     threads: int | None
     cells: tuple[Cell, ...]  # At least one. A cell has a node if its memory is bound to exactly one.
     has_cells: bool
@@ -59,6 +60,8 @@ class Facts:
         """Whether a running domain can take another's pins and vCPU count. Its memory stays where it is."""
         if self.is_emulated and len(other.enabled) < len(self.enabled):
             return False  # Without KVM, QEMU unplugs a vCPU and never tells libvirt, which then fails.
+        if self.cpu_sockets and other.cpu_sockets and self.cpu_sockets != other.cpu_sockets:
+            return False
         shapes = [(facts.max_vcpus, facts.threads or 1, [c.vcpus for c in facts.cells]) for facts in (self, other)]
         return shapes[0] == shapes[1] and (not self.nodeset or not other.nodeset or self.nodeset == other.nodeset)
 
@@ -105,5 +108,6 @@ class DomainConfig:
     iothreads: int = 0
     spare_ports: int = 0
     bars64: tuple[int, ...] = ()  # Of every host device that it has, vnpu's or not.
+    cpu_sockets: int | None = None  # None is one for each cell.
     topoext: bool = False
     description: str | None = None

@@ -114,6 +114,22 @@ class Tuning:
     affinity: str | None = None
     counted_vcpus: int | None = None  # The sum of resources:VCPU and resources:PCPU.
     separate_cards: bool = False
+    host_has_siblings: bool | None = None
+    cpu_shape: tuple[int, ...] = ()  # The guest's sockets, cores and threads, as preferred. 0 leaves one open.
+    max_cpu_shape: tuple[int, ...] = ()
+
+    @property
+    def is_shaped(self) -> bool:
+        return bool(self.cpu_shape or self.max_cpu_shape)
+
+    @property
+    def asks_for_nodes(self) -> bool:
+        return self != Tuning(
+            counted_vcpus=self.counted_vcpus,
+            host_has_siblings=self.host_has_siblings,
+            cpu_shape=self.cpu_shape,
+            max_cpu_shape=self.max_cpu_shape,
+        )
 
 
 @dataclass(frozen=True)

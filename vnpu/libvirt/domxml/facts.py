@@ -39,6 +39,7 @@ def of(root: Element) -> Facts:
         memory=memory,
         current_memory=xml.size(root.find("currentMemory")) or memory,
         topology=None if topology is None else math.prod(integer(topology, str(level)) for level in topology.attrib),
+        cpu_sockets=integer(topology, "sockets"),
         threads=integer(topology, "threads"),
         cells=cells,
         has_cells=root.find("cpu/numa/cell") is not None,

@@ -105,7 +105,7 @@ def _guest_topology(editor: Editor, config: DomainConfig, placement: Placement, 
         # No socket may straddle two cells. Where the cells are uneven, each core is a socket.
         size = count // len(cells)
         even = all(cell.vcpus == tuple(range(n * size, (n + 1) * size)) for n, cell in enumerate(cells))
-        _shape(editor, len(cells) if even else count // threads, count, threads)
+        _shape(editor, config.cpu_sockets or (len(cells) if even else count // threads), count, threads)
     if config.topoext and before.takes_features and not before.has_topoext:
         editor.add(editor.section("cpu"), "feature", policy="require", name="topoext")
     if ours and len(before.cells) != len(cells):
