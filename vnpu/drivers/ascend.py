@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -264,6 +263,6 @@ class AscendVnpu(Mechanism):
     def gauges(self, probe: Probe, function: PciFunction) -> Gauges | None:
         """Two chips have their memory together, the mean of their loads, and the higher temperature."""
         chips = [chip.gauges for chip in _own_chips(probe, function)]
-        ways: tuple[Callable[[list[Any]], Any], ...] = (statistics.fmean, sum, sum, max, sum)
+        ways: tuple[Callable[[list[Any]], Any], ...] = (lambda loads: sum(loads) / len(loads), sum, sum, max, sum)
         columns = ([value for value in column if value is not None] for column in zip(*chips, strict=True))
         return Gauges(*(way(values) if values else None for way, values in zip(ways, columns))) if chips else None  # noqa: B905
