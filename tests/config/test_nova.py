@@ -99,6 +99,15 @@ def test_the_guest_has_the_nearest_shape_within_the_limits(rig, properties, seen
     assert shape(domain(rig, properties, vcpus=8)) == seen
 
 
+def test_a_running_vm_gets_other_sockets_at_its_next_start_and_says_so(rig):
+    for sockets in (2, 4):
+        vm = {"name": "vm", "vcpus": 8, "memory": "1GiB", "properties": {"hw:cpu_sockets": sockets}}
+        warnings = rig.json("apply", rig.spec(vms=[vm]))["warnings"]
+        assert any("next start" in warning for warning in warnings) == (sockets == 4)
+    seen = [shape(etree.fromstring(rig.run("dumpxml", "vm", *which).encode())) for which in ((), ("--inactive",))]
+    assert seen == [(2, 4, 1), (4, 2, 1)]
+
+
 @pytest.mark.parametrize(
     "properties", [{"hw:cpu_threads": 2}, {"resources:VCPU": 4}, {"trait:HW_CPU_HYPERTHREADING": "required"}]
 )

@@ -140,6 +140,17 @@ def test_a_driver_that_awaits_a_reboot_serves_no_new_container_and_leaves_the_ol
         rig.container("d", card="0000:02:00.0")
 
 
+def test_without_nvml_a_container_still_gets_a_whole_gpu(rig, monkeypatch):
+    def missing():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    rig.nvidia()
+    monkeypatch.setattr(pynvml, "nvmlInit", missing)
+    rig.container(card=CARD)
+    (given,) = rig.json("slice-list")
+    assert "nvidia3" in rig.nodes(given["name"])
+
+
 def test_the_nodes_that_no_program_has_made_yet_are_made_or_missed(rig):
     rig.nvidia()
     (rig.dev / "nvidia-uvm").unlink()
