@@ -79,6 +79,7 @@ install_once() {
 
 make_venv() {
     install_once "$venv" installed "$(cat "$root/pyproject.toml")" --editable "$root"
+    python "$root/shims/build.py"
     # As pip does for a wheel. Where Python may not write bytecode, each command would compile it all again.
     python -m compileall -q "$root/vnpu"
 }

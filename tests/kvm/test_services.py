@@ -58,6 +58,22 @@ def test_a_users_card_outlives_the_login_and_caps_memory(host, users_slice):
     assert "/user@" in assert_capped(host, worker, "own", 512 << 20)
 
 
+@pytest.mark.parametrize("who", ["root", "user"])
+def test_a_program_is_held_in_a_slice_unit_that_outlives_its_cards_service(host, who):
+    run, vnpu = getattr(host, who), f"{VNPU} --state-dir /var/tmp/held-{who}"
+    systemctl = "systemctl" + " --user" * (who == "user")
+    run(f"{vnpu} card-create held --cpus 2 --memory 1GiB && {vnpu} slice-create held --share 50 --memory 128MiB")
+    try:
+        unit = json.loads(run(f"{vnpu} card-info held --json"))["unit"]
+        limit = "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/../memory.max"
+        script = f"{systemctl} restart {unit}; {systemctl} daemon-reload; cat {limit}"
+        assert run(f"{vnpu} exec held -- sh -c '{script}'") == f"{128 << 20}\n"
+        assert run(f"{vnpu} exec held -- python3 -c 'b\"1\" * (200 << 20)'; echo $?") == "137\n"
+    finally:
+        run(f"{vnpu} slice-delete held && {vnpu} card-delete held")
+    assert host.root("find /sys/fs/cgroup /run/systemd /run/user -name 'vnpu_*held*'") == ""
+
+
 @pytest.mark.parametrize("signal", ["KILL", "TERM"])
 def test_a_killed_supervisor_comes_back_with_its_slices(host, vms, signal):
     card = host.json("card-info", "npu0")

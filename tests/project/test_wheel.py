@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import installed
 from tests.support.machine import CARD_CPU, CHECKOUT
+from vnpu.linux import systemd
 
 pytestmark = pytest.mark.vm
 WORKLOAD = """
@@ -34,14 +35,17 @@ def user():
 def test_cards_slices_and_exec_need_neither_root_nor_libvirt(vnpu, user, tmp_path):
     state = user["cwd"] / "state" if "user" in user else tmp_path
 
-    def run(*arguments):
+    def run(*arguments, status=0):
         options = ["--state-dir", state, "-c", "qemu+unix:///session?socket=/no/such"]
-        return subprocess.run(
-            [vnpu, *options, *arguments], stdout=subprocess.PIPE, text=True, check=True, **user
-        ).stdout
+        done = subprocess.run([vnpu, *options, *arguments], capture_output=True, text=True, **user)
+        assert done.returncode == status, done.stderr
+        return done.stderr if status else done.stdout
 
     run("card-create", "npu0", "--cpus", str(CARD_CPU), "--memory", "1G")
     run("slice-create", "a", "--share", "50")
+    if "user" in user or not systemd.is_running():  # The user that root adds has no session.
+        assert "--no-hold-programs" in run("exec", "a", "--", "true", status=5)
+        run("card-set", "npu0", "--no-hold-programs")
     assert run("exec", "a", "--", str(Path(vnpu).with_name("python")), "-c", WORKLOAD) == "(2, 10)\n"
     run("slice-delete", "a")
     run("card-delete", "npu0")

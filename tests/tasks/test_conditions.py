@@ -21,6 +21,7 @@ def test_each_task_gets_what_its_own_shell_has(host, shells):
         return subprocess.check_output(["sh", "-c", f"{shell} {shlex.join(command)}"], text=True)
 
     host.card()
+    host.run("card-set", "npu0", "--no-hold-programs")  # Else it has the card's CPUs.
     submit = [*host.command, "task-submit", "--share", "10", "--"]
     printed(shells[0], *submit, "sleep", "600")
     eventually(lambda: host.json("task-info", 1)["state"] == "running")

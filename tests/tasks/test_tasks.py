@@ -218,7 +218,9 @@ def test_each_start_and_end_is_announced_with_its_slices_and_cards(rig, card, ca
     ]
 
 
-def test_a_slice_that_cannot_be_given_back_keeps_its_task_running(rig, card):
+def test_a_slice_that_cannot_be_given_back_keeps_its_task_running(rig, card, request):
+    card.run("card-set", "npu0", "--no-hold-programs")  # Else its slice could not be divided under it.
+    request.addfinalizer(lambda: card.run("card-set", "npu0", "--hold-programs"))
     task = rig.hold("lender")
     rig.pids("lender")
     card.run("slice-create", "child", "--from", task.slice_name("0"), "--share=50")

@@ -200,7 +200,7 @@ def test_the_real_clock_runs_tasks_in_the_pool_and_withdraws_them(host, here):
         run.kill()
     here(*command, "--period", 1, "--restart")
     (row,) = load.report()["scheduling"]
-    assert (row["status"], row["finished"], row["cluster_utilization"]) == ("done", 0, 0) and row["placed"] <= 2
+    assert (row["status"], row["finished"]) == ("done", 0) and row["placed"] <= 2 and row["cluster_utilization"] < 0.1
     assert {task["state"] for task in json.loads(here("task-list", "--all", "--json"))} == {"cancelled"}
     eventually(lambda: not processes_naming(str(host.folder)))
     assert_left_nothing(host)

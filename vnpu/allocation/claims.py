@@ -142,9 +142,9 @@ def _ordinary(cells: Iterable[Cell]) -> int:
 
 
 def host_memory_of(record: Record) -> int:
-    """The ordinary memory that it claims. An engine on a device has that device's."""
+    """The ordinary memory that it claims. A card on a device has that device's."""
     if isinstance(record, Card):
-        return 0 if record.engine.device else record.memory
+        return 0 if record.device or record.platform else record.memory
     return _ordinary(record.placement.cells) if isinstance(record, Vm) and record.placement else 0
 
 

@@ -17,7 +17,7 @@ def domain_holders(inventory: Inventory, but_uuid: str = "") -> dict[str, str]:
 def holders(inventory: Inventory, but_uuid: str = "", but: Callable[[Slice], bool] = lambda _: False) -> dict[str, str]:
     """Also those in the ledger: a slice's owner, or an emulated card that computes on the function."""
     found = domain_holders(inventory, but_uuid)
-    found |= {card.engine.device: f"the card '{card.name}'" for card in inventory.records(Card) if card.engine.device}
+    found |= {card.device: f"the card '{card.name}'" for card in inventory.records(Card) if card.device}
     for address, granted in inventory.held_functions.items():
         if not but(granted):
             found[address] = f"the {describe(granted.owner or key_of('slice', granted.name))}"

@@ -88,14 +88,16 @@ class Host:
         self,
         name: str,
         *,
-        cpus: str | Iterable[int],
-        memory: Size,
+        cpus: str | Iterable[int] | None = None,
+        memory: Size | None = None,
+        platform: str | None = None,
         policy: str | None = None,
         max_instances: int | None = None,
     ) -> Outcome:
-        """An emulated card. `apply` takes its other settings."""
-        emulated = {"cpus": cpus if isinstance(cpus, str | int) else list(cpus), "memory": memory}
-        card = {"name": name, "emulated": emulated, "policy": policy, "max_instances": max_instances}
+        """An emulated card, or with `platform` a real device. `apply` takes its other settings."""
+        emulated = {"cpus": cpus if isinstance(cpus, str | int | None) else list(cpus), "memory": memory}
+        card: dict[str, object] = {"name": name, "platform": platform, "policy": policy, "max_instances": max_instances}
+        card |= {"memory": memory} if platform and cpus is None else {"emulated": emulated}
         return self._create({"cards": [card]}, "create_card")
 
     def delete_card(self, name: str) -> Outcome:

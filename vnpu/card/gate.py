@@ -5,14 +5,16 @@ before it launches each call, and the scheduler leaves its gate open until that 
 """
 
 import contextlib
+import math
 import os
 import signal
 import socket
 import time
 
+from vnpu.sched.queues import PATIENCE, Company, Order
+
 IDLE, BUSY, ASKING = b"0", b"1", b"2"  # What a worker says.
 GRANT, PREEMPT, REPEAT = b"g", b"w", b"r"  # What it is told.
-PATIENCE = 1.0  # Seconds that a launched call may hold the card. After that its worker is stopped like any other.
 
 
 def cpu_seconds(pid: int) -> float:
@@ -21,10 +23,11 @@ def cpu_seconds(pid: int) -> float:
 
 
 class Gate:
-    def __init__(self, pid: int, pidfd: int, activity: socket.socket) -> None:
-        self._pid, self._pidfd = pid, pidfd
-        self.activity = activity
-        self.launched_at: float | None = None
+    def __init__(self, pid: int, pidfd: int, activity: socket.socket, cores: int) -> None:
+        self._pid, self._pidfd, self._cores = pid, pidfd, cores
+        self.doorbell = activity
+        self.has_work = self.is_launched = False
+        self.next_look = math.inf
         self._said = IDLE
         self._asked_to_abort = False
         self._open: bool | None = None  # An earlier scheduler may have left it either way.
@@ -32,49 +35,44 @@ class Gate:
         self.take_time_used()
         self._tell(REPEAT)
 
-    @property
-    def has_work(self) -> bool:
-        return self._said != IDLE
+    def look(self, now: float) -> None:
+        if now >= self.next_look:  # It is then stopped like any other.
+            self.is_launched, self.next_look = False, math.inf
 
-    def set_open(self, granted: bool) -> None:
-        if granted != self._open:
-            self._open = granted
+    def follow(self, order: Order, company: Company, now: float) -> None:
+        if (is_open := order != Order.SUSPEND) != self._open:
+            self._open = is_open
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGCONT if granted else signal.SIGSTOP)
-
-    def launch(self, now: float) -> bool:
-        """Let a call through, if one is waiting."""
-        if self._said != ASKING:
-            return False
-        self._said, self.launched_at, self._asked_to_abort = BUSY, now, False
-        self._tell(GRANT)
-        return True
-
-    def ask_to_abort(self) -> None:
-        if not self._asked_to_abort:
+                signal.pidfd_send_signal(self._pidfd, signal.SIGCONT if is_open else signal.SIGSTOP)
+        if order == Order.RUN and self._said == ASKING:
+            self._said, self._asked_to_abort = BUSY, False
+            self.is_launched, self.next_look = True, now + PATIENCE
+            self._tell(GRANT)
+        elif order == Order.PREEMPT and not self._asked_to_abort:
             self._asked_to_abort = True
             self._tell(PREEMPT)
 
     def take_time_used(self) -> float:
-        """CPU seconds since the last call. The kernel counts them, so a worker cannot lie."""
+        """The kernel counts it, so a worker cannot lie."""
         before = self._charged
         with contextlib.suppress(OSError):
             self._charged = max(before, cpu_seconds(self._pid))
-        return self._charged - before
+        return (self._charged - before) / self._cores
 
     def listen(self) -> bool:
         """Take the worker's latest word. False if it has ended."""
         try:
-            said = self.activity.recv(65536)
+            said = self.doorbell.recv(65536)
         except OSError:
             said = b""
-        self._said, self.launched_at = said[-1:] or IDLE, None
+        self._said = said[-1:] or IDLE
+        self.has_work, self.is_launched, self.next_look = self._said != IDLE, False, math.inf
         return bool(said)
 
     def close(self) -> None:
-        self.activity.close()
+        self.doorbell.close()
         os.close(self._pidfd)
 
     def _tell(self, word: bytes) -> None:
         with contextlib.suppress(OSError):
-            self.activity.send(word, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            self.doorbell.send(word, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)

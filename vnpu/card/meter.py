@@ -27,13 +27,17 @@ def _upper_end(bucket: int) -> int:
     return bucket - (shift << 4) + 1 << shift
 
 
+WORDS = _BUCKETS + _bucket_of(_LONGEST) + 1
+
+
 def new_memory() -> int:
-    return sealed_memory("vnpu-meter", 8 * (_BUCKETS + _bucket_of(_LONGEST) + 1))
+    return sealed_memory("vnpu-meter", 8 * WORDS)
 
 
 class Meter:
     def __init__(self, memory: int) -> None:
-        self._words = memoryview(mmap.mmap(memory, 0)).cast("q")
+        """The counters are at the end of that."""
+        self._words = memoryview(mmap.mmap(memory, 0)).cast("q")[-WORDS:]
 
     def start_work(self) -> None:
         """While it works, the word is its total less the time, and so negative. One word is never read torn."""
@@ -46,6 +50,9 @@ class Meter:
     def count_bytes(self, received: int, sent: int) -> None:
         self._words[_IN] += received
         self._words[_OUT] += sent
+
+    def calls_and_bytes(self) -> tuple[int, int]:
+        return sum(self._words[_BUCKETS:]), self._words[_IN] + self._words[_OUT]
 
     def count_call(self, nanoseconds: int) -> None:
         microseconds = min(nanoseconds // 1000, _LONGEST)

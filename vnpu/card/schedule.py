@@ -6,8 +6,9 @@ import os
 import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from vnpu.card.children import SchedulerProcess, WorkerProcess
+from vnpu.card.children import SchedulerProcess
 from vnpu.linux.loop import Loop
 from vnpu.sched.allowances import Allowance
 from vnpu.wire.documents import Document
@@ -16,11 +17,19 @@ log = logging.getLogger(__name__)
 _RESTART_PAUSE = 0.05  # Keeps a scheduler that cannot start from taking a whole core.
 
 
-class Schedule:
-    """The scheduler hears of a slice when that first has a worker, so unused ones cost it nothing."""
+class Admission(NamedTuple):
+    """What the scheduler needs to make one of a slice's gates."""
 
-    def __init__(self, loop: Loop, workers: Callable[[], Mapping[str, WorkerProcess]]) -> None:
-        self._loop, self._workers = loop, workers
+    kind: str
+    facts: Document
+    descriptors: tuple[int, ...]
+
+
+class Schedule:
+    """The scheduler hears of a slice when that first has a gate, so unused ones cost it nothing."""
+
+    def __init__(self, loop: Loop, admissions: Callable[[], Mapping[str, list[Admission]]]) -> None:
+        self._loop, self._admissions = loop, admissions
         self._orders: dict[str, Document] = {}
         self._told: dict[str, Document] = {}
         self._start()
@@ -41,9 +50,16 @@ class Schedule:
                 del self._told[name]
                 self._tell({"op": "forget", "slice": name})
 
-    def admit(self, name: str, worker: WorkerProcess) -> None:
+    def admit(self, name: str, gate: Admission) -> None:
+        """In place of the slice's earlier gate of that kind."""
         self._put(name)
-        self._tell({"op": "gate", "slice": name, "pid": worker.pid}, worker.pidfd, worker.activity.fileno())
+        self._tell({"op": "gate", "slice": name, "kind": gate.kind, **gate.facts}, *gate.descriptors)
+
+    def dismiss(self, name: str, kind: str) -> None:
+        self._tell({"op": "dismiss", "slice": name, "kind": kind})
+
+    def note_client(self, name: str) -> None:
+        self._tell({"op": "client", "slice": name})
 
     def trace(self, name: str, folder: Path, order: Document | None) -> None:
         self._tell({"op": "trace", "slice": name, "folder": str(folder), "until": order["until"] if order else 0})
@@ -71,8 +87,9 @@ class Schedule:
         self._process = SchedulerProcess()
         self._loop.watch(self._process.exit_notice, self._restart)
         self._told.clear()
-        for name, worker in self._workers().items():
-            self.admit(name, worker)
+        for name, gates in self._admissions().items():
+            for gate in gates:
+                self.admit(name, gate)
 
     def _restart(self) -> None:
         self._loop.forget(self._process.exit_notice)

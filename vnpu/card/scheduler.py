@@ -1,4 +1,4 @@
-"""The scheduler process: opens and shuts the workers' gates. No tensor passes through it.
+"""The scheduler process: opens and shuts the slices' gates. No tensor passes through it.
 
 It keeps nothing that the supervisor cannot tell it again, so it may be killed at any time.
 """
@@ -6,96 +6,83 @@ It keeps nothing that the supervisor cannot tell it again, so it may be killed a
 import socket
 import time
 
-from vnpu.card.gate import PATIENCE, Gate
+from vnpu.card.gate import Gate
+from vnpu.card.program_gate import ProgramGate
+from vnpu.card.shim_gate import ShimGate
 from vnpu.card.tracer import TURNS, Tracer
 from vnpu.linux.loop import Loop
 from vnpu.sched.allowances import Allowance
-from vnpu.sched.turns import AUDIT, Turns
+from vnpu.sched.queues import Dispatcher
 from vnpu.wire import documents
+from vnpu.wire.documents import Document
 
 
 class Scheduler:
     def __init__(self, supervisor: socket.socket) -> None:
         self._supervisor = supervisor
-        self._gates: dict[str, Gate] = {}
-        self._working: list[str] = []
+        self._dispatcher = Dispatcher(time.monotonic())
+        self._programs: dict[str, ProgramGate] = {}
         self._traces: dict[str, tuple[Tracer, str]] = {}  # With the state that each was last given.
         self._cores = 1
-        self._audited_at = time.monotonic()
-        self._turns = Turns(self._audited_at)
         self._loop = Loop()
         self._loop.watch(supervisor, self._hear_supervisor)
 
     def step(self) -> None:
-        now, gates = time.monotonic(), self._gates
-        self._settle(now)
-        decision = self._turns.decide()
-        # Shut before opening, so that two turns never overlap.
-        for name in sorted(gates, key=decision.running.__contains__):
-            gates[name].set_open(name in decision.running)
-        self._working = [name for name in decision.running if name in gates and gates[name].has_work]
-        for name in self._working:
-            if gates[name].launch(now):
-                self._report(name)
-            elif name in decision.in_the_way:
-                gates[name].ask_to_abort()
+        dispatcher = self._dispatcher
+        pause = dispatcher.step(time.monotonic())
         for name, (tracer, before) in self._traces.items():
-            has_work = name in gates and gates[name].has_work
-            state = "turn" if name in self._working else "waiting" if has_work else "idle"
+            state = "turn" if name in dispatcher.working else "waiting" if dispatcher.has_work(name) else "idle"
             if state != before and tracer.is_on:
                 tracer.span(state=state, time=time.monotonic_ns())
                 self._traces[name] = tracer, state
-        self._loop.step(decision.pause if gates else None)
-
-    def _settle(self, now: float) -> None:
-        read = [name for name in self._working if name in self._gates]
-        for name in read:
-            gate = self._gates[name]
-            if gate.launched_at is not None and now - gate.launched_at > PATIENCE:
-                gate.launched_at = None
-                self._report(name)
-        if now - self._audited_at >= AUDIT:
-            self._audited_at, read = now, list(self._gates)
-        self._turns.settle(now, {name: self._gates[name].take_time_used() / self._cores for name in read})
+        self._loop.step(pause)
 
     def _hear_supervisor(self) -> None:
-        data, descriptors, _, _ = socket.recv_fds(self._supervisor, 4096, 2)
+        data, descriptors, _, _ = socket.recv_fds(self._supervisor, 65536, 2)
         if not data:
             raise SystemExit
         order = documents.decode(data)
-        name = order["slice"]
-        if order["op"] == "put":
-            self._cores = order["cores"]
-            self._turns.put(name, order["parent"], order["allowance"] and Allowance(*order["allowance"]))
-            return
-        if order["op"] in ("trace", "forget") and name in self._traces:
+        op, name = order["op"], order["slice"]
+        if op in ("trace", "forget") and name in self._traces:
             self._traces.pop(name)[0].end()
-        if order["op"] == "trace":
-            if order["until"]:
-                self._traces[name] = Tracer(order["folder"], TURNS), ""
-                self._traces[name][0].start(order["until"])
+        if op in ("gate", "dismiss", "forget"):
+            for kind in ("worker", "programs", "shim") if op == "forget" else [order["kind"]]:
+                self._close_gate(name, kind)
+        if op == "put":
+            self._cores = order["cores"]
+            self._dispatcher.turns.put(name, order["parent"], order["allowance"] and Allowance(*order["allowance"]))
+        elif op == "trace" and order["until"]:
+            self._traces[name] = Tracer(order["folder"], TURNS), ""
+            self._traces[name][0].start(order["until"])
+        elif op == "forget":
+            self._dispatcher.turns.forget(name)
+        elif op == "gate":
+            self._open_gate(name, order, *descriptors)
+        elif op == "client" and name in self._programs:
+            self._programs[name].note_client()
+
+    def _open_gate(self, name: str, order: Document, first: int, second: int) -> None:
+        if order["kind"] == "programs":
+            self._programs[name] = ProgramGate(order["group"], order["cpus"], first, second)
+            self._dispatcher.add(name, order["kind"], self._programs[name])
             return
-        self._close_gate(name)
-        if order["op"] == "forget":
-            self._turns.forget(name)
-        else:
-            gate = self._gates[name] = Gate(order["pid"], descriptors[0], socket.socket(fileno=descriptors[1]))
-            self._loop.watch(gate.activity, lambda: self._hear_worker(name))
+        bell = socket.socket(fileno=second)
+        gate = Gate(order["pid"], first, bell, self._cores) if order["kind"] == "worker" else ShimGate(first, bell)
+        self._dispatcher.add(name, order["kind"], gate)
+        self._loop.watch(bell, lambda: self._hear(name, gate))
 
-    def _hear_worker(self, name: str) -> None:
-        if not self._gates[name].listen():
-            self._loop.forget(self._gates[name].activity)  # The gate stays: hanging up is no way out.
-        self._report(name)
+    def _hear(self, name: str, gate: Gate | ShimGate) -> None:
+        if not gate.listen():
+            self._loop.forget(gate.doorbell)  # The gate stays: hanging up is no way out.
+        self._dispatcher.report(name)
 
-    def _report(self, name: str) -> None:
-        gate = self._gates[name]
-        self._turns.report(name, gate.has_work, launched=gate.launched_at is not None)
-
-    def _close_gate(self, name: str) -> None:
-        gate = self._gates.pop(name, None)
+    def _close_gate(self, name: str, kind: str) -> None:
+        gate = self._dispatcher.remove(name, kind)
+        if isinstance(gate, Gate | ShimGate):
+            self._loop.forget(gate.doorbell)
+        elif gate is not None:
+            del self._programs[name]
         if gate is not None:
-            self._turns.report(name, has_work=False)
-            self._loop.forget(gate.activity)
             gate.close()
 
 

@@ -11,12 +11,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from vnpu.card.children import WorkerProcess, try_engine
+from vnpu.card.children import try_engine
 from vnpu.card.leases import check_holds_leases, checked_leases
 from vnpu.card.profiling import Profiling
 from vnpu.card.schedule import Schedule
+from vnpu.card.shim_server import ShimServer
 from vnpu.card.slice_server import SliceServer
 from vnpu.card.totals import Totals
+from vnpu.card.worker_server import WorkerServer
 from vnpu.linux import cgroups, daemons
 from vnpu.linux.loop import Loop
 from vnpu.sched import policies
@@ -28,6 +30,8 @@ from vnpu.types.records import LEASE_SEPARATOR
 from vnpu.types.units import format_cpus, percent
 from vnpu.wire import control, sockets
 from vnpu.wire.documents import Document
+
+_TENDING = 0.5  # Seconds.
 
 
 class Supervisor:
@@ -42,7 +46,8 @@ class Supervisor:
         self._alerts: tuple[float, dict[str, list[str]]] = 0.0, {}  # When they lapse, and their names by slice.
         self._allowances: dict[str, Allowance | None] = {}
         self._allowed_cpus = os.sched_getaffinity(0)
-        self._schedule = Schedule(self.loop, self._workers)
+        self._schedule = Schedule(self.loop, lambda: {name: own.admissions() for name, own in self._slices.items()})
+        self._is_configured, self._tended_at = False, 0.0
         listener = sockets.listen(folder / control.CONTROL_SOCKET, 0o600)
         handlers = {
             "configure": self._configure,
@@ -58,6 +63,13 @@ class Supervisor:
         }
         self.loop.watch(listener, lambda: control.serve_one(listener, handlers))
 
+    def step(self) -> None:
+        self.loop.step(_TENDING if self._slices else None)
+        if time.monotonic() - self._tended_at >= _TENDING:
+            self._tended_at = time.monotonic()
+            for server in self._slices.values():
+                server.tend()
+
     def close(self) -> None:
         for server in self._slices.values():
             server.close(keep_folder=True)  # Containers have it mounted, and outlive a restart.
@@ -65,14 +77,15 @@ class Supervisor:
 
     def _configure(self, request: Document) -> None:
         card = from_plain(CardSettings, request)
-        _check_usable(card.cpus)
+        if not card.platform:
+            _check_usable(card.cpus)
         self._check_leases_still_run(card)
         reckoned = self._reckon(card)
-        if card.fixed_at_start != self._card.fixed_at_start:
+        if not card.platform and card.fixed_at_start != self._card.fixed_at_start:
             try_engine(card)
             for server in self._slices.values():
                 server.stop_worker()
-        self._card = card
+        self._card, self._is_configured = card, True
         # The card's cores are for its workers, unless there are no others.
         others = self._allowed_cpus - set(card.cpus) or self._allowed_cpus
         with contextlib.suppress(OSError):
@@ -112,8 +125,8 @@ class Supervisor:
             "supervisor_pid": os.getpid(),
             "unit": daemons.own_unit(),
             "scheduler_pid": self._schedule.pid,
-            "configured": bool(self._card.cpus),
-            "preemption_level": self._card.engine.level,
+            "configured": self._is_configured,
+            "preemption_level": self._card.level,
             "slices": slices,
         }
 
@@ -151,8 +164,8 @@ class Supervisor:
         return {
             "name": node.name.rpartition(LEASE_SEPARATOR)[2],
             "state": "in-use" if use["sessions"] or server.divided else "available",
-            "specification": size | terms | {"engine": self._card.engine.name, "cores": len(self._card.cpus)},
-            "topology": {"host": os.uname().nodename, "card": self._name, "device": self._card.engine.device},
+            "specification": size | terms | {"engine": self._card.engine_name, "cores": len(self._card.cpus)},
+            "topology": {"host": os.uname().nodename, "card": self._name, "device": self._card.device},
             "usage": {key: use[key] for key in ("sessions", "busy_seconds", "memory_used")},
             "faults": {"problem": None, "alerts": alerts}
             | {key: use[key] for key in ("worker_failures", "last_failure")},
@@ -162,10 +175,6 @@ class Supervisor:
         if name not in self._slices:
             raise NotFound(f"The card has no slice '{name}'. It may have been deleted.")
         return self._slices[name]
-
-    def _workers(self) -> dict[str, WorkerProcess]:
-        workers = {name: server.worker for name, server in self._slices.items()}
-        return {name: worker for name, worker in workers.items() if worker and worker.pid is not None}
 
     def _check_change(self, node: Node) -> None:
         if node.name in self._slices:
@@ -197,8 +206,11 @@ class Supervisor:
     def _add(self, node: Node) -> None:
         folder = self._slices_folder / node.name
         describe = functools.partial(self._describe, node.name)
-        profiling, admit = Profiling(self._profiles_folder / node.name), self._schedule.admit
-        self._slices[node.name] = SliceServer(node, folder, self._card, self.loop, admit, describe, profiling)
+        profiling, kind = (
+            Profiling(self._profiles_folder / node.name),
+            ShimServer if self._card.platform else WorkerServer,
+        )
+        self._slices[node.name] = kind(node, folder, self._card, self.loop, self._schedule, describe, profiling)
         self._totals.begin(node.name)
         if node.parent is not None:
             self._slices[node.parent].stop_worker()
@@ -268,6 +280,6 @@ def main(folder: str, slices_folder: str, cgroup_prefix: str) -> None:
         cgroups.remove_all(cgroup_prefix)
         supervisor = Supervisor(Path(folder), Path(slices_folder), cgroup_prefix)
         cleanup.callback(supervisor.close)
-        return supervisor.loop.step
+        return supervisor.step
 
     daemons.run(Path(folder), prepare)

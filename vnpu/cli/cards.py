@@ -12,6 +12,7 @@ from vnpu.manager.core import Manager
 from vnpu.types.engines import PROVIDERS
 from vnpu.types.errors import BadInput
 from vnpu.types.plan import Plan
+from vnpu.types.platforms import PLATFORMS
 from vnpu.types.records import key_of
 from vnpu.types.spec import CardSpec, Spec
 
@@ -26,13 +27,21 @@ def _as_spec(given: dict[str, Any]) -> Value:
     engine = {key: given.pop(key) for key in ("device", "path", "preemption_level", "memory_cap")}
     engine["name"] = given.pop("engine")
     engine["options"] = dict(pair.split("=", 1) for pair in given.pop("options")) or None
-    emulated = {key: given.pop(key, None) for key in ("cpus", "memory", "sandbox")}
+    emulated = {key: given.pop(key, None) for key in ("cpus", "memory", "sandbox", "hold_programs")}
+    if given.get("platform"):
+        given["memory"] = emulated.pop("memory")
+        if all(value is None for value in (*emulated.values(), *engine.values())):
+            return Value.of(given)
+        raise BadInput("A card on a --platform has no CPUs, sandbox or engine to set. Leave those options out.")
     return Value.of(given | {"emulated": emulated | {"engine": engine}})
 
 
 def _engine_options(command: common.F) -> common.F:
     folder = click.Path(exists=True, file_okay=False, resolve_path=True)
     options = (
+        click.option(
+            "--hold-programs/--no-hold-programs", default=None, help="Without it, only models are held to a slice."
+        ),
         click.option("--engine", type=click.Choice(list(PROVIDERS)), help="What it computes with."),
         click.option("--device", metavar="ADDRESS", help="The engine's card."),
         click.option("--engine-path", "path", type=folder, help="A folder with the engine's build of ONNX Runtime."),
@@ -53,17 +62,21 @@ def _engine_options(command: common.F) -> common.F:
 
 @common.changing("card-create")
 @common.new_name
-@click.option("--cpus", required=True, metavar="LIST", help="Its host CPUs.")
-@click.option("--memory", required=True, metavar="SIZE", help="Its memory.")
+@click.option("--cpus", metavar="LIST", help="An emulated card's host CPUs.")
+@click.option("--platform", metavar="NAME:N", help=f"A real device to share instead: {', '.join(PLATFORMS)}.")
+@click.option("--memory", metavar="SIZE", help="Its memory.  [default on a platform: 90% of the device's]")
 @common.policy_option(f"How slices share it, if not {CardSpec.policy}:")
 @click.option("--max-instances", metavar="N", help=f"Most slices.  [default: {CardSpec.max_instances}]")
-@click.option("--sandbox/--no-sandbox", default=True, help="Without it, a model can harm the host.")
+@click.option("--sandbox/--no-sandbox", default=None, help="Without it, a model can harm the host.")
 @_engine_options
 def create(manager: Manager, /, **given: Any) -> Plan:
-    """Make an emulated card, which runs ONNX models on host CPUs or on a real card.
+    """Make an emulated card, or share a real device among unmodified programs.
 
     vnpu card-create npu0 --cpus 1 --memory 4GiB
+    vnpu card-create gpu0 --platform cuda:0
     """
+    if not given["platform"] and None in (given["cpus"], given["memory"]):
+        raise BadInput("A card needs --cpus and --memory, or else a --platform.")
     card = spec_file.card_change(_as_spec(given), whole=True)(CardSpec("", (), 0))
     return manager.apply(Spec(cards=(card,)), only_new=True)
 
@@ -77,7 +90,7 @@ def create(manager: Manager, /, **given: Any) -> Plan:
 @_engine_options
 @click.option("--vfs", metavar="COUNT|auto", help="A real card's VFs. With auto, it has them while slices need them.")
 def change(manager: Manager, /, name: str, vfs: str | None, **given: Any) -> Plan:
-    """Change an emulated card while it runs, a real card's number of VFs, or in a guest a vNPU's policy.
+    """Change a card while it runs, a real card's number of VFs, or in a guest a vNPU's policy.
 
     vnpu card-set npu0 --policy native
     """
@@ -94,7 +107,7 @@ def change(manager: Manager, /, name: str, vfs: str | None, **given: Any) -> Pla
 @common.changing("card-delete")
 @click.argument("name", metavar="CARD")
 def delete(manager: Manager, name: str) -> Plan:
-    """Remove an emulated card that has no slices.
+    """Remove a card that you made, once it has no slices.
 
     vnpu card-delete npu0
     """

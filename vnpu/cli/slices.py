@@ -12,8 +12,8 @@ from vnpu.cli import common
 from vnpu.cli.printing import print_details
 from vnpu.config import spec_values
 from vnpu.config.value import Value
-from vnpu.linux import signals
-from vnpu.manager import lifecycle, reports
+from vnpu.linux import program_groups, signals
+from vnpu.manager import lifecycle, reports, workloads
 from vnpu.manager.core import Manager
 from vnpu.manager.target import Target
 from vnpu.types.codec import to_plain
@@ -108,7 +108,8 @@ def info(target: Target, name: str, measure: bool, as_json: bool) -> None:
     manager = target.manager()
     granted = reports.slice(manager, name)
     measured = (capability.measure if measure else capability.remembered)(manager, granted)
-    hint = "not yet; add --measure" if granted.usage.sessions is not None and not as_json else None
+    can_measure = granted.usage.sessions is not None and granted.topology.attachment != "shim"
+    hint = "not yet; add --measure" if can_measure and not as_json else None
     print_details(to_plain(granted) | {"measured": measured or hint}, as_json)
 
 
@@ -133,13 +134,15 @@ def serve(target: Target, name: str, socket: Path, transport: str) -> None:
 def execute(target: Target, name: str, command: tuple[str, ...]) -> None:
     """Run a program on a slice, passing on its streams and exit status.
 
-    Its `import onnxruntime` runs on the slice too. With several slices, as in a,b, its calls are spread over them.
+    It and its children are held to the slice's share and memory. On an emulated card, its `import onnxruntime` runs
+    on the slice, and with several slices, as in a,b, its calls are spread over them.
 
     vnpu exec a -- python3 infer.py
     """
     manager = target.manager(recover=False)
     manager.recover(ask_libvirt=False)  # A libvirt that hangs must not hold a program up.
-    environment = lifecycle.workload_environment(manager, name.split(","))
+    environment = workloads.environment(manager, names := name.split(","))
+    program_groups.enter(workloads.folder_of(manager, names[0]))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores these, and the program would inherit that.
     try:

@@ -1,5 +1,6 @@
 """What any spec must obey, whatever the host and whichever front end made it."""
 
+from vnpu.types.engines import Engine
 from vnpu.types.errors import BadInput
 from vnpu.types.spec import ContainerSpec, SliceSpec, Spec, VmSpec
 from vnpu.types.units import WHOLE, format_share
@@ -8,6 +9,10 @@ from vnpu.types.units import WHOLE, format_share
 def check_spec(spec: Spec) -> None:
     for card in spec.cards:
         card.engine.check()
+        if card.platform and (card.cpus, card.engine, card.sandbox, card.hold_programs) != ((), Engine(), True, True):
+            raise BadInput(
+                f"The card '{card.name}' is {card.platform}, which has no CPUs or engine to set. Leave that out."
+            )
     for wanted in spec.slices:
         check_slice(wanted)
     for vm in spec.vms:

@@ -15,6 +15,8 @@ from vnpu.config.value import Value
 from vnpu.types import spec as specs
 from vnpu.types import transports
 from vnpu.types.engines import PROVIDERS, Engine
+from vnpu.types.errors import BadInput
+from vnpu.types.platforms import PLATFORMS, PlatformDevice
 from vnpu.types.spec import CardSpec, CloudInit, ContainerSpec, Image, Network, SliceSpec, Spec, VmSpec, Volume
 from vnpu.types.units import parse_mac, require_address
 
@@ -53,16 +55,30 @@ def _card(value: Value) -> CardSpec:
 def card_change(value: Value, whole: bool = False) -> Callable[[CardSpec], CardSpec]:
     """What is left out stays as it is, but naming an engine drops the settings of the one before."""
     hardware: Keys = {"cpus": read.cpus, "memory": read.size, "sandbox": read.boolean, "engine": _engine_fields}
+    hardware |= {"hold_programs": read.boolean}
     keys: Keys = {
         "name": read.name,
         "emulated": lambda emulated: emulated.fields(hardware, *("cpus", "memory") * whole),
+        "platform": lambda platform: platform.parsed(_platform_device),
+        "memory": read.size,
         "policy": read.policy,
         "max_instances": read.number(1, 9999),
     }
-    fields = value.fields(keys, *("name", "emulated") * whole)
+    fields = value.fields(keys, *("name",) * whole)
+    if whole and ("emulated" in fields) == ("platform" in fields):
+        raise value.error("A card needs one of the keys 'emulated' and 'platform', and not both.")
+    if whole and fields.keys() >= {"emulated", "memory"}:
+        raise value.error("An emulated card's memory goes under 'emulated'. Move it there.")
     fields |= fields.pop("emulated", {})
     engine = fields.pop("engine", {})
     return lambda card: replace(card, engine=replace(Engine() if "name" in engine else card.engine, **engine), **fields)
+
+
+def _platform_device(text: str) -> PlatformDevice:
+    name, _, index = text.strip().lower().replace("_", "-").partition(":")
+    if name not in PLATFORMS or not re.fullmatch(" ?[0-9]{1,4}", index):
+        raise BadInput(f"{text[:80]!r} is not a platform's device. Write NAME:N, with one of {', '.join(PLATFORMS)}.")
+    return PlatformDevice(name, int(index))
 
 
 def _engine_fields(value: Value) -> dict[str, object]:

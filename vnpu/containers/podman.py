@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vnpu.containers import cdi
-from vnpu.linux import machine, tools
+from vnpu.linux import machine, program_groups, tools
 from vnpu.linux.daemons import PACKAGE_FOLDER
 from vnpu.types.codec import to_plain
 from vnpu.types.errors import BadInput, NotFound, VnpuError
@@ -196,6 +196,11 @@ def _run_arguments(name: str, digest: str, spec: ContainerSpec, attachments: Seq
     slices = dict.fromkeys(option for attachment in attachments for option in _slice_options(attachment, own))
     labels = [f"--label={_LABEL}={digest}", f"--label={_IMAGE_LABEL}={stamp_of(spec.image)}"]
     options = [f"--name={name}", *labels, *limit_options(), *_spec_options(spec), *slices]
+    served = [Path(attachment.path).parent for attachment in attachments if attachment.kind == "socket"]
+    if served and (held := program_groups.of_slice(served[0])):
+        options.append(f"--cgroup-parent={held[0].for_containers}")
+    if len(attachments) > 1 and any(attachment.kind == "shim" for attachment in attachments):
+        raise BadInput("A container on a card that a shim shares can have only one slice. Run one for each.")
     return ["--pull=never", *options, *image, *spec.command]
 
 
@@ -289,7 +294,7 @@ def _spec_options(spec: ContainerSpec) -> list[str]:
 
 def _slice_options(attachment: Attachment, own: Mapping[str, str]) -> list[str]:
     """A slice's search paths go before the container's `own`."""
-    edits = cdi.read(Path(attachment.path))["devices"][0]["containerEdits"] if attachment.kind == "devices" else {}
+    edits = cdi.read(Path(attachment.path))["devices"][0]["containerEdits"] if attachment.kind != "socket" else {}
     given = dict(entry.split("=", 1) for entry in edits.get("env", ())) if edits else {"PYTHONPATH": cdi.RUNTIME_FOLDER}
     paths = {name: path for name, path in given.items() if name in ("PYTHONPATH", "LD_LIBRARY_PATH")}
     # `podman exec` gets the container's flags, but not what CDI adds to its environment.

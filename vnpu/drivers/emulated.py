@@ -106,6 +106,7 @@ class EmulatedDriver(ServedDriver):
     def card_steps(self, layout: Layout, card: Card) -> tuple[Step, ...]:
         prefix = f"vnpu-{layout.id}-{card.name}+"
         settings = CardSettings(prefix, card.cpus, str(card.policy), card.max_instances, card.sandbox, card.engine)
+        settings = replace(settings, hold_programs=card.hold_programs)
         return (StartCard(layout.card_folder(card.name), layout.slices, layout.sysfs, settings),)
 
     def slice_steps(self, host: Host, card: Card, granted: Slice) -> tuple[Step, ...]:
@@ -123,7 +124,8 @@ class EmulatedDriver(ServedDriver):
         reading, engine = super().read(layout, card, slices), card.engine
         about = {"name": engine.name, "provider": engine.provider.name, "device": engine.device, "path": engine.path}
         more = {"options": engine.options, "preemption_levels": list(engine.levels), "memory_cap": engine.caps_memory}
-        own = {"sandbox": card.sandbox, "engine": about | more, "preemption_level": engine.level}
+        own: dict[str, object] = {"sandbox": card.sandbox, "hold_programs": card.hold_programs}
+        own |= {"engine": about | more, "preemption_level": engine.level}
         return replace(reading, details=own | reading.details)
 
     def _attached(self, layout: Layout, granted: Slice) -> bool:

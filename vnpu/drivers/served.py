@@ -9,6 +9,7 @@ from pathlib import Path
 from vnpu.containers import cdi
 from vnpu.linux import daemons
 from vnpu.linux.machine import make_folder
+from vnpu.linux.program_groups import ProgramGroup
 from vnpu.sched import policies
 from vnpu.sched.allowances import Node
 from vnpu.types.codec import from_plain, to_plain
@@ -43,6 +44,8 @@ class ServeSlice(Step, action="served.slice", summary="cutting it from its card"
     def undo(self, _: None) -> None:
         if daemons.pid_of(self.card_folder) is not None:
             control.call(self.card_folder, "drop_slice", name=self.node.name)
+        if (group := ProgramGroup.named(self.folder)).exists():  # A killed supervisor has left it.
+            group.remove()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

@@ -67,6 +67,29 @@ def remove(name: str) -> None:
         _systemctl("daemon-reload")
 
 
+def limit_slice(name: str, memory: int) -> None:
+    """Start a slice unit, which needs no file."""
+    _systemctl("start", name)
+    _systemctl("set-property", "--runtime", name, f"MemoryMax={memory}", "MemorySwapMax=0")
+
+
+def forget_slice(name: str, is_empty: bool) -> None:
+    """Stopping one would end what runs in it."""
+    if is_empty:
+        _systemctl("stop", name)
+    _systemctl("revert", name)
+
+
+def enter_scope(slice_unit: str) -> None:
+    """Move this process into a scope of its own, soon after this returns."""
+    pid, manager = str(os.getpid()), ("org.freedesktop.systemd1", "/org/freedesktop/systemd1")
+    unit = f"vnpu-program-{pid}-{os.urandom(4).hex()}.scope"
+    settings = ("PIDs", "au", "1", pid, "Slice", "s", slice_unit, "CollectMode", "s", "inactive-or-failed")
+    call = ("call", *manager, f"{manager[0]}.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", "3")
+    scope, bus = ("--system", {}) if machine.is_root() else ("--user", {"XDG_RUNTIME_DIR": str(_runtime_folder())})
+    tools.run("busctl", scope, *call, *settings, "0", timeout=_TIMEOUT, environment=bus)
+
+
 def report_ready() -> None:
     address = os.environ.pop("NOTIFY_SOCKET")
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:

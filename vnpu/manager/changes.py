@@ -35,7 +35,8 @@ def _settings(record: Record | None) -> dict[str, object] | None:
     match record:
         case Card():
             sizes = {"cpus": list(record.cpus), "memory": record.memory, "max_instances": record.max_instances}
-            return sizes | {"policy": record.policy, "engine": record.engine.name}
+            kind = {"platform": str(record.platform)} if record.platform else {"engine": record.engine.name}
+            return sizes | {"policy": record.policy} | kind
         case Slice(grant=grant):
             place = {"card": record.card, "parent": record.parent, "owner": record.owner, "via": grant.via}
             size = {"share": percent(grant.share), "memory": grant.memory or None, "template": grant.template}

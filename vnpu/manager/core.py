@@ -113,11 +113,12 @@ class Manager:
         return found
 
     def _problem_beneath(self, card: Card) -> str | None:
-        if card.engine.device is None:
+        if card.device is None:
             return None
-        problems = (other.problem for other in self.found_cards if other.address == card.engine.device)
+        problems = (other.problem for other in self.found_cards if other.address == card.device)
         problem = next(problems, "It is gone from the PCI bus.")
-        return problem and f"Its engine's card, {card.engine.device}: {problem}"
+        beneath = "device" if card.platform else "engine's card"
+        return problem and f"Its {beneath}, {card.device}: {problem}"
 
     def observe(self, ask_libvirt: bool | None) -> Host:
         """With None, libvirt is asked only if it happens to be running."""
@@ -202,7 +203,9 @@ class Manager:
             return planner.plan_apply(host, spec, prune, explain, discard, adopt)
 
         domains.check_local(self.uri)
-        spec = spec_files.with_former_origins(spec, self.ledger.resources())
+        spec = spec_files.with_devices(
+            spec_files.with_former_origins(spec, self.ledger.resources()), self.records(Card)
+        )
         named = [*ownership.keys_named(spec), *(key_of("setup", setup.name) for setup in self.records(Setup))]
         restored = self.restore(named)
         plan = self.change(decide, True if spec.vms else None if self._domains_bear_on(spec) else False, wait, look)
@@ -218,7 +221,7 @@ class Manager:
             old = CardSpec(
                 name, card.cpus, card.memory, str(card.policy), card.max_instances, card.sandbox, card.engine
             )
-            spec = Spec(cards=(change(old),))
+            spec = Spec(cards=(change(replace(old, hold_programs=card.hold_programs, platform=card.platform)),))
             spec_files.check(spec, {})
             return planner.plan_apply(host, spec)
 

@@ -3,26 +3,23 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from vnpu.allocation.inventory import Inventory
-from vnpu.containers import cdi, podman
-from vnpu.drivers import guest
+from vnpu.containers import podman
 from vnpu.libvirt import domains
 from vnpu.libvirt.booting import SetUpGuest
 from vnpu.libvirt.guest_agent import Guest
-from vnpu.linux import files, kernel, machine
-from vnpu.linux.daemons import PACKAGE_FOLDER
-from vnpu.manager import vm_storage
+from vnpu.linux import files, kernel
+from vnpu.manager import vm_storage, workloads
 from vnpu.manager.core import Manager
 from vnpu.types.domain import Domain
 from vnpu.types.errors import BadInput, NotFound, NotReady, VnpuError
 from vnpu.types.plan import Plan, Resource, Step
-from vnpu.types.records import Card, Container, Slice, Storage, Vm, describe, key_of
+from vnpu.types.records import Card, Container, Slice, Storage, Vm, key_of
 from vnpu.types.storage import Discard
 from vnpu.wire import sockets
-from vnpu.wire.sockets import DEVICES_FOLDER, SLICE_SOCKET
 from vnpu.wire.window import Identity
 
 log = logging.getLogger(__name__)
@@ -178,18 +175,6 @@ def locate_container(manager: Manager, name: str, vm_name: str | None) -> Contai
     return guest_of(manager, homes[0])
 
 
-def workload_environment(manager: Manager, names: list[str], base: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """The environment in which a program finds these slices, or in a guest whole vNPUs."""
-    domains.check_local(manager.uri)
-    paths = [_socket_of(manager, name) for name in names]
-    # So that any Python with numpy can import the runtime, without seeing vnpu's own libraries.
-    runtime = manager.layout.state / "runtime"
-    for name, folder in cdi.importable(PACKAGE_FOLDER).items():
-        machine.link(runtime / name, folder)
-    python_path = os.pathsep.join(filter(None, (str(runtime), base.get("PYTHONPATH"))))
-    return {**base, "VNPU_SLICE": ",".join(paths), "PYTHONPATH": python_path}
-
-
 def serve_slice(manager: Manager, name: str, path: Path, transport: str, on_ready: Callable[[], None]) -> None:
     """Be the port of a slice that no VM has. The lock on its folder keeps a second one from taking its leases."""
     from vnpu.card.port import Port
@@ -197,7 +182,11 @@ def serve_slice(manager: Manager, name: str, path: Path, transport: str, on_read
 
     domains.check_local(manager.uri)
     granted, layout, host = manager.record(Slice, name), manager.layout, manager.observe(ask_libvirt=False)
-    _socket_of(manager, name)
+    workloads.folder_of(manager, name)
+    if granted.attachment.kind != "socket":
+        raise BadInput(
+            f"The slice '{name}' is of a real device, which a shim shares. Give it to a program or a container."
+        )
     if not any(card.name == granted.card for card in manager.records(Card)):
         raise BadInput(f"The slice '{name}' is cut from a guest's vNPU, which cannot be handed on. Use a container.")
     if os.path.lexists(path):
@@ -213,18 +202,6 @@ def serve_slice(manager: Manager, name: str, path: Path, transport: str, on_read
         on_ready()
         while True:
             served.step()
-
-
-def _socket_of(manager: Manager, name: str) -> str:
-    is_slice = any(granted.name == name for granted in manager.records(Slice))
-    if not is_slice and any(card.name == name for card in guest.cards(manager.layout)):
-        return str(DEVICES_FOLDER / name / SLICE_SOCKET)
-    granted = manager.record(Slice, name)
-    if granted.owner is not None:
-        raise VnpuError(f"The slice '{name}' belongs to the {describe(granted.owner)}. Run the program there.")
-    if granted.attachment.kind != "socket":
-        raise BadInput(f"The slice '{name}' is of a real card. Give it to a VM or a container.")
-    return granted.attachment.path
 
 
 def _running(manager: Manager, name: str) -> Domain:

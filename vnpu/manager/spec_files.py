@@ -7,14 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from vnpu.config import user_code
+from vnpu.drivers import shimmed
 from vnpu.libvirt import base_images
 from vnpu.manager import vm_storage
 from vnpu.planner import ownership
 from vnpu.types import vm_files
 from vnpu.types.errors import BadInput, VnpuError
 from vnpu.types.plan import Resource
-from vnpu.types.records import key_of
-from vnpu.types.spec import Spec, VmSpec
+from vnpu.types.records import Card, key_of
+from vnpu.types.spec import CardSpec, Spec, VmSpec
 
 _BOOT_FILES = ("image", vm_files.KERNEL, vm_files.INITRD)
 
@@ -30,6 +31,17 @@ def with_former_origins(spec: Spec, resources: Mapping[str, Resource]) -> Spec:
     absolute = [origin for origin in origins if os.path.isabs(origin)]
     moved = (path for path in absolute if Path(path).name in names and not os.path.lexists(path))
     return replace(spec, former_origins=(*spec.former_origins, *moved))
+
+
+def with_devices(spec: Spec, cards: list[Card]) -> Spec:
+    """With what each platform's driver says of its device. It is asked once, when the card is made."""
+    known = {(card.name, str(card.platform)): card.platform for card in cards}
+
+    def probed(card: CardSpec) -> CardSpec:
+        device = card.platform and (known.get((card.name, str(card.platform))) or shimmed.probe(card.platform))
+        return replace(card, platform=device)
+
+    return replace(spec, cards=tuple(map(probed, spec.cards)))
 
 
 def check(spec: Spec, earlier: Mapping[str, Resource]) -> None:

@@ -158,6 +158,6 @@ def take(target: Target, name: str, seconds: float, output: Path, operators: boo
     host = {"system": " ".join(os.uname()[::2]), "cpus": sorted(os.sched_getaffinity(0))} | to_plain(
         between(*sampler.take()).host
     )
-    about = {"name": card.name, "engine": card.engine.name, "cpus": card.cpus}
+    about = {"name": card.name, "engine": str(card.platform or card.engine.name), "cpus": card.cpus}
     extra: dict[str, object] = {"slice": name, "timeline": str(output), "started": started, "host": host, "card": about}
     return replace(summary(recordings), seconds=(ended - began) / 1e9, extra=extra)

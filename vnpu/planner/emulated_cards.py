@@ -1,4 +1,4 @@
-"""Emulated cards."""
+"""Cards that vnpu serves: emulated ones, and real devices that a shim shares."""
 
 from dataclasses import replace
 
@@ -8,9 +8,10 @@ from vnpu.planner._draft import Draft
 from vnpu.sched.policies import policy_named
 from vnpu.types.errors import BadInput, DoesNotFit, NotFound
 from vnpu.types.plan import Resource
+from vnpu.types.platforms import PlatformDevice
 from vnpu.types.records import Attachment, Card, key_of
 from vnpu.types.spec import CardSpec
-from vnpu.types.units import format_size
+from vnpu.types.units import MIB, format_size
 
 
 def put_card(draft: Draft, spec: CardSpec) -> None:
@@ -23,12 +24,35 @@ def put_card(draft: Draft, spec: CardSpec) -> None:
         spec.name, "emulated", spec.memory, spec.max_instances, policy_named(spec.policy), spec.cpus, spec.sandbox
     )
     card = replace(card, numa_node=nodes.pop() if len(nodes) == 1 else None, engine=spec.engine)
+    card = (
+        _on_platform(draft, card, spec.platform) if spec.platform else replace(card, hold_programs=spec.hold_programs)
+    )
+    if old and str(old.platform) != str(card.platform) and draft.slices_on(old):
+        raise BadInput(f"The card '{card.name}' has slices, so it cannot move to another device. Delete them first.")
     claims = Claims(draft, key_of("card", card.name))
     claims.check_free(cpu for cpu in card.cpus if not old or cpu not in old.cpus)
     claims.check_memory(host_memory_of(card))
-    if card.engine.device and (old is None or old.engine.device != card.engine.device):
-        _check_device_free(draft, card, card.engine.device)
+    if card.device and (old is None or old.device != card.device):
+        _check_device_free(draft, card, card.device)
     draft.put(Resource(card, draft.host.drivers[card.driver].card_steps(draft.host.layout, card)))
+
+
+def _on_platform(draft: Draft, card: Card, device: PlatformDevice) -> Card:
+    for other in draft.records(Card):
+        if other.name != card.name and str(other.platform) == str(device):
+            raise DoesNotFit(f"The card '{other.name}' has {device} already. Cut slices from that one.")
+    if not card.memory and not device.memory:
+        raise BadInput(f"The driver of {device} does not say how much memory it has. Give the card a memory size.")
+    if card.memory > device.memory > 0:
+        sizes = format_size(card.memory), format_size(device.memory)
+        raise DoesNotFit(f"The card '{card.name}' asks for {sizes[0]}, and {device} has {sizes[1]}. Ask for less.")
+    # The rest is for what no allocation shows: each process's context, and its code.
+    memory = card.memory or device.memory * 9 // 10 // MIB * MIB
+    physical = draft.card(device.address) if device.address else None
+    device = device if physical else replace(device, address=None)  # A Jetson's, or WSL's, is on no bus that we see.
+    return replace(
+        card, driver="shim", memory=memory, platform=device, numa_node=physical.numa_node if physical else None
+    )
 
 
 def _check_device_free(draft: Draft, card: Card, address: str) -> None:

@@ -19,7 +19,8 @@ SAFE_TURN = 0.004  # A slice that wakes cuts no turn shorter than this, unless i
 @dataclass
 class Decision:
     running: set[str] = field(default_factory=set)  # Idle ones too, or they could never say that work has come.
-    in_the_way: set[str] = field(default_factory=set)  # Launched calls that a high priority is waiting for.
+    draining: set[str] = field(default_factory=set)  # Of those, the ones that may only end what they have launched.
+    in_the_way: set[str] = field(default_factory=set)  # Of those, the ones that a high priority is waiting for.
     pause: float = AUDIT  # Seconds after which to decide again.
 
 
@@ -65,6 +66,9 @@ class Turns:
 
     def report(self, name: str, has_work: bool, launched: bool = False) -> None:
         account = self.accounts[name]
+        children = self._families[name].members if name in self._families else ()
+        has_work = has_work or any(child.has_work for child in children)
+        launched = launched or any(child.launched for child in children)
         while True:
             if has_work and not account.has_work:
                 self._woken.add(account.name)
@@ -124,6 +128,8 @@ class Turns:
                 self._decide(self._families[account.name], decision, has_turn, turn)
             elif has_turn or not account.has_work:
                 decision.running.add(account.name)
+                if account.launched and turn != _Turn.OPEN:
+                    decision.draining.add(account.name)
                 if account.launched and turn == _Turn.PREEMPTED:
                     decision.in_the_way.add(account.name)
 

@@ -21,15 +21,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from vnpu.linux import daemons, files, tools
+from vnpu.linux import daemons, files, program_groups, tools
 from vnpu.linux.loop import Loop
 from vnpu.tasks import output, processes
 from vnpu.tasks.conditions import Conditions
 from vnpu.types.codec import from_plain
+from vnpu.types.errors import VnpuError
 
 ORDER, SESSION, GRACE, OUTCOME = "order", "session", "grace", "outcome"
 DEFAULT_GRACE = 10
-_CANNOT_ENTER = "It cannot have the limits, priority or CPUs that it was submitted with. Submit it again."
+_CANNOT_ENTER = "It cannot have the limits or priority that it was submitted with, or join its slice. Submit it again."
 _PIPE_BYTES = 1 << 20  # The most that a pipe can be made to hold.
 _PAUSE, _ROOM_PAUSE = 0.05, 0.5
 
@@ -39,6 +40,7 @@ class Order(NamedTuple):
     environment: dict[str, str]
     directory: str
     conditions: object = None  # As plain values.
+    slice_folder: str | None = None  # Of the slice that it is held to.
 
 
 class Outcome(NamedTuple):
@@ -72,6 +74,7 @@ class _Keeper:
 
     def start(self, order: Order) -> None:
         die_with_parent = tools.tether()
+        held = program_groups.of_slice(Path(order.slice_folder)) if order.slice_folder else None
 
         def before_the_program() -> None:
             """It can start no process that the pool would not find, whenever the keeper dies."""
@@ -80,6 +83,8 @@ class _Keeper:
                 files.replace(self._folder / SESSION, json.dumps(os.getpid()))
             if order.conditions:
                 from_plain(Conditions, order.conditions).enter()
+            if held:
+                held[0].join(held[1])
 
         self._printed, writer = os.pipe()
         self._program = subprocess.Popen(
@@ -148,6 +153,9 @@ def main(folder_name: str) -> None:
             reason = f"Cannot run it: {error.filename or order.command[0]}: {error.strerror}."
             exit_code = 127 if isinstance(error, FileNotFoundError) else 126
             return lambda: keeper.leave(exit_code, reason)
+        except VnpuError as error:
+            refusal = str(error)
+            return lambda: keeper.leave(126, refusal)
         except subprocess.SubprocessError:
             return lambda: keeper.leave(126, _CANNOT_ENTER)
         return keeper.step

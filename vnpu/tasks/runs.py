@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vnpu.containers import podman
 from vnpu.linux import daemons, files, tools
-from vnpu.manager import Manager, lifecycle
+from vnpu.manager import Manager, workloads
 from vnpu.tasks import container, keeper, processes
 from vnpu.tasks.keeper import Order, Outcome
 from vnpu.tasks.task import Task
@@ -88,16 +88,17 @@ class Run:
             podman.remove(self._container, with_volumes=True)
 
     def _command_order(self, manager: Manager, environment: dict[str, str]) -> Order:
-        environment = lifecycle.workload_environment(manager, [held.name for held in self._task.slices], environment)
-        sockets = {held.label: manager.record(Slice, held.name).attachment.path for held in self._task.slices}
-        request = self._task.request
-        return Order(list(request.command), environment | self._variables(sockets), request.directory)
+        environment = workloads.environment(manager, [held.name for held in self._task.slices], environment)
+        folders = {held.label: manager.layout.slices / held.name for held in self._task.slices}
+        variables = self._variables({label: str(folder / SLICE_SOCKET) for label, folder in folders.items()})
+        request, first = self._task.request, str(next(iter(folders.values())))
+        return Order(list(request.command), environment | variables, request.directory, slice_folder=first)
 
     def _container_order(self, manager: Manager, environment: dict[str, str]) -> Order:
         request, slices = self._task.request, self._task.slices
         assert request.image is not None
         attachments = [manager.record(Slice, held.name).attachment for held in slices]
-        served = [held for held, attachment in zip(slices, attachments, strict=True) if attachment.kind == "socket"]
+        served = [held for held, attachment in zip(slices, attachments, strict=True) if attachment.kind != "devices"]
         sockets = {held.label: str(DEVICES_FOLDER / held.name / SLICE_SOCKET) for held in served}
         inside = environment | self._variables(sockets)
         spec = ContainerSpec(

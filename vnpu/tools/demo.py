@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from vnpu.libvirt import domains
-from vnpu.linux import daemons, files, signals
+from vnpu.linux import daemons, files, program_groups, signals
 from vnpu.tools import images, private_qemu, sample_model
 from vnpu.types.errors import NotReady, error_for
 from vnpu.types.layout import Layout
@@ -59,6 +59,10 @@ class _Demo:
     def outputs(self) -> dict[str, str]:
         """What each workload printed."""
         self._vnpu("apply", "card.yaml")
+        try:
+            program_groups.check()
+        except NotReady:  # The demo's own programs are mere clients.
+            self._vnpu("card-set", "npu0", "--no-hold-programs")
         self._vnpu("--verbose", "apply", "sliced.yaml")
         self.transport = json.loads(self._vnpu("slice-info", "a", "--json", quiet=True))["topology"]["attachment"]
         in_guest = ("env", "VNPU_SLICE=a", "python3", "/job/infer.py", "guest")

@@ -14,7 +14,7 @@ from vnpu.card.children import try_engine
 from vnpu.containers import podman
 from vnpu.ledger.store import Ledger
 from vnpu.libvirt import domains, emulators
-from vnpu.linux import apparmor, kvm, machine, sandbox, services, sysfs, systemd, tools
+from vnpu.linux import apparmor, kvm, machine, program_groups, sandbox, services, sysfs, systemd, tools
 from vnpu.manager import state_folder
 from vnpu.tools import doctor_hardware as hardware
 from vnpu.tools import security_rules
@@ -39,6 +39,7 @@ def examine(layout: Layout, uri: str) -> list[Finding]:
     checks: dict[str, Callable[[], str]] = {
         "engine": _engine,
         "sandbox": _sandbox,
+        "programs": _programs,
         "cpus": lambda: _cpus(layout),
         "services": lambda: _services(layout),
         "ledger": lambda: _ledger(layout),
@@ -98,6 +99,14 @@ def _sandbox() -> str:
         _try_worker(sandboxed=False)  # If that fails too, the engine is the cause.
         raise
     return "a worker ran a model in its own namespaces"
+
+
+def _programs() -> str:
+    try:
+        program_groups.check()
+    except NotReady as refusal:
+        raise Drawback(str(refusal)) from None
+    return "a cgroup can hold programs to their slices"
 
 
 def _services(layout: Layout) -> str:

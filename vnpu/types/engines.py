@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from vnpu.types.errors import BadInput
+from vnpu.types.platforms import PlatformDevice
 
 
 class Provider(NamedTuple):
@@ -72,7 +73,7 @@ class Engine:
 
 @dataclass(frozen=True)
 class CardSettings:
-    """What an emulated card's supervisor is told."""
+    """What a card's supervisor is told."""
 
     cgroup_prefix: str
     cpus: tuple[int, ...] = ()
@@ -83,6 +84,27 @@ class CardSettings:
     device_nodes: dict[str, str] = field(default_factory=dict)  # Host paths, by their place in the sandbox.
     device_files: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+    hold_programs: bool = True
+    platform: PlatformDevice | None = (
+        None  # Then programs compute for themselves, through a shim, and it has no engine.
+    )
+
+    @property
+    def holds_programs(self) -> bool:
+        """Only a card that computes on CPUs has any to lose to a program."""
+        return self.hold_programs and self.device is None and self.platform is None
+
+    @property
+    def device(self) -> str | None:
+        return self.platform.address if self.platform else self.engine.device
+
+    @property
+    def engine_name(self) -> str:
+        return self.platform.platform if self.platform else self.engine.name
+
+    @property
+    def level(self) -> int:
+        return 1 if self.platform else self.engine.level
 
     @property
     def fixed_at_start(self) -> object:

@@ -79,7 +79,7 @@ class Resource:
     def is_on_hardware(self) -> bool:
         record = self.record
         if isinstance(record, Card):
-            return record.engine.device is not None
+            return record.device is not None
         return bool(self.steps if isinstance(record, Setup) else isinstance(record, Slice) and record.grant.template)
 
     @property

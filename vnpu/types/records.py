@@ -9,6 +9,7 @@ from vnpu.types.engines import Engine
 from vnpu.types.errors import NotFound
 from vnpu.types.offer import Offer, Video
 from vnpu.types.placement import Placement
+from vnpu.types.platforms import PlatformDevice
 from vnpu.types.spec import ContainerSpec, SliceSpec, VmSpec
 
 
@@ -30,6 +31,13 @@ class Card:
     links: tuple[str, ...] = ()  # The cards that it has a link of its own to, such as NVLink or HCCS.
     problem: str | None = None
     engine: Engine = field(default_factory=Engine)  # Of an emulated card.
+    hold_programs: bool = True
+    platform: PlatformDevice | None = None  # Of one that a shim shares.
+
+    @property
+    def device(self) -> str | None:
+        """The address of the real card beneath it."""
+        return self.platform.address if self.platform else self.engine.device
 
     @property
     def off_switch(self) -> str:
@@ -57,7 +65,7 @@ class Setup:
 class Attachment:
     """How a slice reaches its owner."""
 
-    kind: str  # "socket" or "devices" for processes and containers; a transport, "pci" or "mdev" for a VM.
+    kind: str  # "socket", "shim" or "devices" for programs and containers; a transport, "pci" or "mdev" for a VM.
     path: str  # Of the socket or the CDI file; or the PCI address, or the mdev's UUID.
     cdi_name: str | None = None
     functions: tuple[str, ...] = ()  # Every PCI function of the host that goes with it.

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from vnpu.types.engines import Engine
+from vnpu.types.platforms import PlatformDevice
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class CardSpec:
     max_instances: int = 64
     sandbox: bool = True
     engine: Engine = field(default_factory=Engine)
+    hold_programs: bool = True
+    platform: PlatformDevice | None = None  # Then it has no CPUs, and a memory of 0 is most of the device's.
 
 
 @dataclass(frozen=True)

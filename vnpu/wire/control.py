@@ -56,9 +56,9 @@ def tell_one(listener: socket.socket, describe: Callable[[], Document]) -> None:
         peer.send(documents.encode(answer) + b"\n", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
-def ask_about(folder: Path, timeout: float) -> Document:
+def ask_about(folder: Path, timeout: float, socket_name: str = sockets.INFO_SOCKET) -> Document:
     """The other end of that. Raises OSError if nobody answers."""
-    with sockets.connect(folder / sockets.INFO_SOCKET, timeout) as peer, peer.makefile("rb") as lines:
+    with sockets.connect(folder / socket_name, timeout) as peer, peer.makefile("rb") as lines:
         reply = lines.readline(documents.MAX_DOCUMENT)
     if not reply:
         raise ConnectionResetError("it hung up")

@@ -10,6 +10,8 @@ from pathlib import Path
 
 SLICE_SOCKET = "slice.sock"
 INFO_SOCKET = "info.sock"  # Beside it. Whoever connects is sent one JSON object about the slice.
+GATE_SOCKET = "gate.sock"  # Beside it, where a shim finds a real device's slice.
+PROGRAMS_SOCKET = "programs.sock"  # Beside it, on a CPU card. Whoever connects is told of the slice's cgroup.
 STATE_FILE = "state"  # Beside it too, where `vnpu watch` tells its owner of a failure.
 SPECIFICATION_FILE = "specification.json"  # Of a real card's slice, which has no socket to ask.
 # Where a guest's agent, and CDI in a container, put a folder for each slice that may be used.

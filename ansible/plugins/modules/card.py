@@ -12,6 +12,7 @@ short_description: Manage an emulated card, or take any card out of the pool
 description:
   - With O(cpus) and O(memory), makes an emulated card or changes it while it runs. A setting that is left out
     goes back to vnpu's default.
+  - With O(platform), does the same for a real device that programs share through a shim.
   - Without them, the card must exist, and may be a real one. Only O(enabled) is then set.
 author: The vnpu project
 extends_documentation_fragment: [vnpu.vnpu.common, vnpu.vnpu.common.changes]
@@ -29,6 +30,9 @@ options:
     description: The host CPUs that it owns, such as V(1), V(2-3) or V(0-7,^4).
     type: list
     elements: str
+  platform:
+    description: In place of O(cpus), a real device, such as V(cuda:0).
+    type: str
   memory:
     description: The memory that its slices divide, such as V(4GiB).
     type: str
@@ -40,6 +44,9 @@ options:
     type: int
   sandbox:
     description: vnpu's default is V(true). Without it, a model can harm the host.
+    type: bool
+  hold_programs:
+    description: vnpu's default is V(true). Without it, only models are held to a slice.
     type: bool
   engine:
     description: >-
@@ -84,14 +91,17 @@ OPTIONS = {
     "policy": {"type": "str"},
     "max_instances": {"type": "int"},
     "sandbox": {"type": "bool"},
+    "hold_programs": {"type": "bool"},
+    "platform": {"type": "str"},
     "engine": {"type": "raw"},
     "enabled": {"type": "bool"},
 }
 
 
 def spec_of(params: dict[str, Any]) -> dict[str, Any]:
-    emulated = given(params, "memory", "sandbox", "engine") | {"cpus": ",".join(params["cpus"])}
-    card = given(params, "name", "policy", "max_instances") | {"emulated": emulated}
+    card, sizes = given(params, "name", "policy", "max_instances"), given(params, "memory", "platform")
+    emulated = given(params, "sandbox", "engine", "hold_programs")
+    card |= sizes if params["platform"] else {"emulated": sizes | emulated | {"cpus": ",".join(params["cpus"])}}
     return {"name": "vnpu.vnpu.card", "cards": [card]}
 
 
@@ -104,16 +114,19 @@ def main() -> None:
     module = AnsibleModule(
         COMMON_OPTIONS | OPTIONS,
         supports_check_mode=True,
-        required_together=[("cpus", "memory")],
-        required_by=dict.fromkeys(("policy", "max_instances", "sandbox", "engine"), ("cpus", "memory")),
+        mutually_exclusive=[("cpus", "platform")],
+        required_by=dict.fromkeys(("cpus", "sandbox", "engine", "hold_programs"), ("cpus", "memory")),
     )
     vnpu, params, name = Vnpu(module), module.params, module.params["name"]
+    is_described = bool(given(params, "cpus", "platform"))
+    if not is_described and (settings := given(params, "memory", "policy", "max_instances")):
+        module.fail_json(msg=f"missing parameter(s) required by '{next(iter(settings))}': cpus or platform")
     if params["state"] == "absent":
         removed = vnpu.change("card-delete", subject=name, tolerated=[NOT_FOUND])
         if removed is None and exists(vnpu, name):
             module.fail_json(msg=f"The card '{name}' is not emulated, so it cannot be removed. Use `enabled: false`.")
         finish(module, removed)
-    applied = None if params["cpus"] is None else vnpu.change_by_spec("apply", spec_of(params))
+    applied = vnpu.change_by_spec("apply", spec_of(params)) if is_described else None
     switched = None
     if params["enabled"] is not None and not (applied and module.check_mode and not exists(vnpu, name)):
         switched = vnpu.change("card-enable" if params["enabled"] else "card-disable", subject=name)

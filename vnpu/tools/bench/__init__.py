@@ -1,8 +1,8 @@
-"""`vnpu bench`: measures an emulated card of its own, with the ordinary commands. docs/benchmarks.md has the method."""
+"""`vnpu bench`: measures a card of its own, with the ordinary commands. docs/benchmarks.md has the method."""
 
 from collections.abc import Callable, Iterator
 
-from vnpu.tools.bench import guests, latency, monitoring, sharing, speed
+from vnpu.tools.bench import guests, latency, monitoring, sharing, shims, speed
 from vnpu.tools.bench.figures import Figure
 from vnpu.tools.bench.rig import Setting
 
@@ -19,5 +19,10 @@ MEASURES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "container": speed.from_container,
     "guest": guests.from_guest,
     "transports": guests.transports,
+    "shim-speed": shims.speed,
+    "shim-shares": shims.shares,
+    "shim-priority": shims.priority,
+    "shim-memory": shims.memory,
 }
-NEEDING_IMAGES = ("container", "guest", "transports")
+# These need images, or a device.
+BY_NAME_ONLY = ("container", "guest", "transports", *(name for name in MEASURES if name.startswith("shim-")))

@@ -30,6 +30,7 @@ class Setting(NamedTuple):
     uri: str
     model: str = "resnet50"  # For the measures of sharing.
     effort: float = 1.0
+    platform: str = "opencl:0"  # For the measures of shims.
 
     def rounds(self, usual: int) -> int:
         return max(round(usual * self.effort), 1)

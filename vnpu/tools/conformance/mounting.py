@@ -12,7 +12,7 @@ from vnpu.config.spec_file import load_spec
 from vnpu.containers import podman
 from vnpu.drivers import device_nodes
 from vnpu.linux import tools
-from vnpu.manager import Manager, lifecycle
+from vnpu.manager import Manager, lifecycle, workloads
 from vnpu.tasks.task import Need, Request
 from vnpu.tools import images
 from vnpu.tools.conformance.arrivals import Order
@@ -120,8 +120,8 @@ class Mounting:
         if self._mode == "container":
             enter = ["exec", "--interactive", manager.layout.podman_name(name)]
             command = [tools.require("podman"), *podman.global_options(), *enter, *command]
-        elif (granted := manager.record(Slice, name)).attachment.kind == "socket":
-            environment = lifecycle.workload_environment(manager, [name])
+        elif (granted := manager.record(Slice, name)).attachment.kind in ("socket", "shim"):
+            environment = workloads.environment(manager, [name])
         else:
             environment["VNPU_INSTANCE"] = granted.grant.instance or ""
         return Local(cleanup, command, environment, os.sched_getaffinity(0) - set(card.cpus) or card.cpus)
