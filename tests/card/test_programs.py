@@ -6,12 +6,14 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support.machine import CARD_CPU, eventually, kill
 from tests.support.workloads import output_of
 from vnpu.card import small_models
+from vnpu.containers import cdi, podman
 from vnpu.linux.program_groups import ProgramGroup
 from vnpu.types.errors import NotReady
 
@@ -124,10 +126,60 @@ def test_a_container_is_held(host, images):
     assert_held(output_of(host, "spin"))
 
 
+@contextlib.contextmanager
+def started_by_hand(host, images, program, *options):
+    """Yields its first program's output, and a function that runs another in it."""
+    engine, name = ["podman", *podman.global_options()], f"by-hand-{host.layout.id}"
+    options = [f"--name={name}", f"--device={host.layout.cdi_kind}=a", "--network=none", *options]
+    run = [*engine, "run", *podman.limit_options(), *options, "--rootfs", f"{images.container_root}:O"]
+
+    def beside(other):
+        late = f"import time; time.sleep(1)\n{other}"  # In the hybrid layout, the card has yet to find it.
+        return subprocess.run([*engine, "exec", name, "python3", "-c", late], stdout=subprocess.PIPE, text=True)
+
+    with subprocess.Popen([*run, "python3", "-uc", f"{program}time.sleep(600)"], stdout=subprocess.PIPE) as container:
+        try:
+            yield b"".join(container.stdout.readline() for _ in range(3)).decode(), beside
+        finally:
+            subprocess.run([*engine, "rm", "--force", "--time=0", name], check=True)
+
+
+@pytest.mark.vm
+def test_a_container_that_an_engine_starts_is_held_and_keeps_its_own_limits(host, images):
+    host.card(a=(25, "256MiB"))
+    with started_by_hand(host, images, SPIN, "--memory=400m", "--memory-swap=400m") as (printed, beside):
+
+        def fits(*sizes):
+            return [beside(f"b'1' * ({size} << 20)").returncode == 0 for size in sizes]
+
+        assert_held(printed)
+        assert host.usage("a")["busy_seconds"] > 0.4
+        kill(host.json("card-info", "npu0")["supervisor_pid"])
+        host.run("slice-list")
+        assert_held(beside(SPIN).stdout)
+        assert fits(200, 300) == [True, False]
+        host.run("slice-resize", "a", "--memory", "512MiB")
+        assert fits(300, 450) == [True, False]
+        host.run("slice-resize", "a", "--memory", "128MiB")
+        host.run("slice-delete", "a")
+        assert fits(300) == [True]
+
+
+def test_a_container_without_a_cgroup_of_its_own_is_refused(host):
+    host.card(a=(25, "256MiB"))
+    (hook,) = cdi.read(host.layout.cdi_file("a"))["devices"][0]["containerEdits"]["hooks"]
+    state, before = json.dumps({"pid": os.getpid()}), Path("/proc/self/cgroup").read_text()
+    done = subprocess.run(hook["args"], input=state, capture_output=True, text=True, env={})
+    assert done.returncode == 1 and "has no cgroup of its own. Give it --cgroup-parent=" in done.stderr
+    assert Path("/proc/self/cgroup").read_text() == before
+    host.run("card-set", "npu0", "--no-hold-programs")
+    subprocess.run(hook["args"], input=state, text=True, env={}, check=True)
+
+
 def test_where_no_cgroup_can_be_made_a_program_is_refused_unless_the_card_trusts_it(host, monkeypatch):
     host.card(a=(25, "256MiB"))
     host.run("card-set", "npu0", "--no-hold-programs")
     assert "vnpu_" not in host.run("exec", "a", "cat", "/proc/self/cgroup").stdout
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     with pytest.raises(NotReady, match=r"no systemd.*--no-hold-programs"):
-        ProgramGroup("vnpu_test").limit(1 << 30)
+        ProgramGroup(host.layout.slices / "a").limit(1 << 30)

@@ -10,6 +10,13 @@ from tests.support.workloads import classified
 
 pytestmark = pytest.mark.kvm
 PYTHON = f"{CHECKOUT}/.venv/bin/python"
+SPIN = """
+import time
+began, used = time.monotonic(), time.process_time()
+while time.monotonic() < began + 10:
+    pass
+print((time.process_time() - used) / 10)
+"""
 AGENT_CALL = """
 import base64, json, sys, time, libvirt, libvirt_qemu
 domain = libvirt.open("qemu:///system").lookupByName(sys.argv[1])
@@ -72,6 +79,23 @@ def test_a_program_is_held_in_a_slice_unit_that_outlives_its_cards_service(host,
     finally:
         run(f"{vnpu} slice-delete held && {vnpu} card-delete held")
     assert host.root("find /sys/fs/cgroup /run/systemd /run/user -name 'vnpu_*held*'") == ""
+
+
+def test_containers_are_held_whether_vnpu_starts_them_or_their_engine_does(host):
+    vnpu, root = f"{VNPU} --state-dir /var/tmp/adopts", host.json("guest-image")["container_root"]
+    host.root(f"{vnpu} card-create own --cpus 2 --memory 1GiB && {vnpu} slice-create own --share 25 --memory 128MiB")
+    name = json.loads(host.root(f"{vnpu} slice-info own --json"))["cdi_name"]
+    (host.share / "spin.py").write_text(SPIN)
+    try:
+        host.root(f"podman run -d --name=own --network=none --device={name} --rootfs {root}:O sleep infinity")
+        host.root("systemctl daemon-reload")
+        assert float(host.root("podman exec -i own python3 < /share/spin.py")) < 0.4
+        assert host.root("podman exec own python3 -c 'b\"1\" * (200 << 20)'; echo $?") == "137\n"
+        assert json.loads(host.root(f"{vnpu} slice-info own --json"))["usage"]["busy_seconds"] > 1
+        host.root(f"{vnpu} task-submit --name job --share 25 --image {root} -- python3 -c '{SPIN}'")
+        assert float(host.root(f"{vnpu} task-wait job > /dev/null && {vnpu} task-logs job")) < 0.4
+    finally:
+        host.root(f"podman rm --force --time=0 own; {vnpu} slice-delete own && {vnpu} card-delete own")
 
 
 @pytest.mark.parametrize("signal", ["KILL", "TERM"])

@@ -8,6 +8,7 @@ from vnpu.card.schedule import Admission
 from vnpu.linux.program_groups import ProgramGroup
 from vnpu.types.units import MIB
 from vnpu.wire.channel import sealed_memory
+from vnpu.wire.documents import Document
 
 _LEAST_MEMORY = 64 * MIB  # An interpreter must be able to start, however small the slice's models are.
 _CLIENT_MEMORY = 128 * MIB  # For a client's interpreter and queues, beside its own copy of what the worker holds.
@@ -15,7 +16,7 @@ _CLIENT_MEMORY = 128 * MIB  # For a client's interpreter and queues, beside its 
 
 class HeldPrograms:
     def __init__(self, folder: Path) -> None:
-        self.group = ProgramGroup.named(folder)
+        self._folder, self.group = folder, ProgramGroup(folder)
         self._tally: tuple[int, memoryview] | None = None  # The scheduler's count of the nanoseconds that it charged.
         self._limit = self._allowance = self._kills = 0
 
@@ -36,7 +37,10 @@ class HeldPrograms:
         if self._tally is None:
             memory = sealed_memory("vnpu-tally", 8)
             self._tally = memory, memoryview(mmap.mmap(memory, 0)).cast("q")
-        return Admission("programs", {"group": self.group.name, "cpus": cpus}, (meter, self._tally[0]))
+        return Admission("programs", self.terms(cpus) | {"folder": str(self._folder)}, (meter, self._tally[0]))
+
+    def terms(self, cpus: tuple[int, ...]) -> Document:
+        return {"group": self.group.name, "cpus": cpus, "memory": self._limit}
 
     def are_running(self) -> bool:
         return self.is_held and self.group.is_populated()

@@ -25,8 +25,8 @@ _AT_REST = 0.1
 class ProgramGate:
     is_launched = False
 
-    def __init__(self, group: str, cpus: list[int], meter: int, tally: int) -> None:
-        self._group, self._cpus = ProgramGroup(group), cpus
+    def __init__(self, group: ProgramGroup, cpus: list[int], meter: int, tally: int) -> None:
+        self._group, self._cpus = group, cpus
         self._meter, self._tally = Meter(meter), memoryview(mmap.mmap(tally, 0)).cast("q")
         os.close(meter)
         os.close(tally)
@@ -36,7 +36,7 @@ class ProgramGate:
         self._window = time.monotonic(), 0.0  # When it began, and what they have used in it.
         self._is_frozen, self._is_client, self._checked_at = False, False, -math.inf
         # It thaws them when this process ends, however that comes about.
-        thaw = ["/bin/sh", "-c", 'read _; echo 0 2> /dev/null > "$0"', f"{self._group.folder}/cgroup.freeze"]
+        thaw = group.thaw_command
         self._guard = subprocess.Popen(thaw, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
 
     def note_client(self) -> None:
@@ -76,6 +76,7 @@ class ProgramGate:
             self._group.freeze(is_frozen)
         if is_audit:  # A container starts on all CPUs, and a program may choose its own.
             self._checked_at = now
+            self._group.gather()
             if not self._is_client:
                 self._group.keep_to(self._cpus, unless_within=True)
 

@@ -5,12 +5,14 @@ It keeps nothing that the supervisor cannot tell it again, so it may be killed a
 
 import socket
 import time
+from pathlib import Path
 
 from vnpu.card.gate import Gate
 from vnpu.card.program_gate import ProgramGate
 from vnpu.card.shim_gate import ShimGate
 from vnpu.card.tracer import TURNS, Tracer
 from vnpu.linux.loop import Loop
+from vnpu.linux.program_groups import ProgramGroup
 from vnpu.sched.allowances import Allowance
 from vnpu.sched.queues import Dispatcher
 from vnpu.wire import documents
@@ -63,7 +65,8 @@ class Scheduler:
 
     def _open_gate(self, name: str, order: Document, first: int, second: int) -> None:
         if order["kind"] == "programs":
-            self._programs[name] = ProgramGate(order["group"], order["cpus"], first, second)
+            group = ProgramGroup(Path(order["folder"]), order["group"])
+            self._programs[name] = ProgramGate(group, order["cpus"], first, second)
             self._dispatcher.add(name, order["kind"], self._programs[name])
             return
         bell = socket.socket(fileno=second)

@@ -164,11 +164,12 @@ class WorkerServer(SliceServer):
         if not self._card.holds_programs:
             return {"group": None}
         self._check_whole()
+        self._programs.group.forget_ended()
         was_held = self._programs.is_held
         self._programs.limit(self.node.memory, has_clients=self.worker is not None)
         if not was_held:
             self._schedule.admit(self.node.name, self.admissions()[-1])
-        return {"group": self._programs.group.name, "cpus": self._card.cpus}
+        return self._programs.terms(self._card.cpus)
 
     def _accept(self, listener: socket.socket) -> None:
         try:

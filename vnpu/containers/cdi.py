@@ -26,9 +26,9 @@ def mounts(socket_folder: Path, package_folder: Path) -> dict[str, str]:
     return {str(DEVICES_FOLDER / socket_folder.name): str(socket_folder), **runtime}
 
 
-def device_file(cdi_name: str, socket_folder: Path, package_folder: Path) -> dict[str, Any]:
+def device_file(cdi_name: str, socket_folder: Path, package_folder: Path, hook: object = None) -> dict[str, Any]:
     edits = {"env": [f"PYTHONPATH={RUNTIME_FOLDER}"], "mounts": _read_only(mounts(socket_folder, package_folder))}
-    return _file(cdi_name, edits)
+    return _file(cdi_name, edits | ({"hooks": [hook]} if hook else {}))
 
 
 class DriverFiles(NamedTuple):

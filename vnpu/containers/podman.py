@@ -197,8 +197,8 @@ def _run_arguments(name: str, digest: str, spec: ContainerSpec, attachments: Seq
     labels = [f"--label={_LABEL}={digest}", f"--label={_IMAGE_LABEL}={stamp_of(spec.image)}"]
     options = [f"--name={name}", *labels, *limit_options(), *_spec_options(spec), *slices]
     served = [Path(attachment.path).parent for attachment in attachments if attachment.kind == "socket"]
-    if served and (held := program_groups.of_slice(served[0])):
-        options.append(f"--cgroup-parent={held[0].for_containers}")
+    if served and (hold := program_groups.of_slice(served[0])):
+        options.append(f"--cgroup-parent={hold.group.for_containers}")
     if len(attachments) > 1 and any(attachment.kind == "shim" for attachment in attachments):
         raise BadInput("A container on a card that a shim shares can have only one slice. Run one for each.")
     return ["--pull=never", *options, *image, *spec.command]

@@ -91,6 +91,7 @@ class StartPort(Step, action="emulated.port", summary="setting its port for QEMU
 
 class EmulatedDriver(ServedDriver):
     enforced_by = "vnpu"
+    can_hold_programs = True
 
     def discover(self, layout: Layout, topology: Topology) -> list[Card]:
         return []

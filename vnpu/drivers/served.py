@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vnpu.containers import cdi
+from vnpu.containers import cdi, hook
 from vnpu.linux import daemons
 from vnpu.linux.machine import make_folder
 from vnpu.linux.program_groups import ProgramGroup
@@ -44,7 +44,7 @@ class ServeSlice(Step, action="served.slice", summary="cutting it from its card"
     def undo(self, _: None) -> None:
         if daemons.pid_of(self.card_folder) is not None:
             control.call(self.card_folder, "drop_slice", name=self.node.name)
-        if (group := ProgramGroup.named(self.folder)).exists():  # A killed supervisor has left it.
+        if (group := ProgramGroup(self.folder)).exists():  # A killed supervisor has left it.
             group.remove()
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -53,10 +53,12 @@ class ExposeSocket(Step, action="served.cdi", summary="setting its CDI file"):
     path: Path
     cdi_name: str | None  # None for a slice that a VM has.
     socket_folder: Path
+    has_hook: bool = False
 
     def do(self) -> None:
-        content = cdi.device_file(self.cdi_name, self.socket_folder, daemons.PACKAGE_FOLDER) if self.cdi_name else None
-        cdi.put(self.path, content)
+        name, folder = self.cdi_name, self.socket_folder
+        entry = hook.entry(folder) if self.has_hook else None
+        cdi.put(self.path, cdi.device_file(name, folder, daemons.PACKAGE_FOLDER, entry) if name else None)
 
     def undo(self, _: None) -> None:
         cdi.put(self.path, None)
@@ -64,6 +66,7 @@ class ExposeSocket(Step, action="served.cdi", summary="setting its CDI file"):
 
 class ServedDriver:
     enforced_by: str
+    can_hold_programs = False
 
     def policy_named(self, value: str) -> str:
         return policies.policy_named(value)
@@ -100,7 +103,8 @@ class ServedDriver:
     def slice_steps(self, host: Host, card: Card, granted: Slice) -> tuple[Step, ...]:
         layout, folder = host.layout, host.layout.slices / granted.name
         serve = ServeSlice(layout.card_folder(granted.card), folder, Node.of(granted))
-        return serve, ExposeSocket(layout.cdi_file(granted.name), granted.attachment.cdi_name, folder)
+        path, name = layout.cdi_file(granted.name), granted.attachment.cdi_name
+        return serve, ExposeSocket(path, name, folder, self.can_hold_programs)
 
     def read(self, layout: Layout, card: Card, slices: Sequence[Slice]) -> Reading:
         try:

@@ -74,7 +74,7 @@ class _Keeper:
 
     def start(self, order: Order) -> None:
         die_with_parent = tools.tether()
-        held = program_groups.of_slice(Path(order.slice_folder)) if order.slice_folder else None
+        hold = program_groups.of_slice(Path(order.slice_folder)) if order.slice_folder else None
 
         def before_the_program() -> None:
             """It can start no process that the pool would not find, whenever the keeper dies."""
@@ -83,8 +83,8 @@ class _Keeper:
                 files.replace(self._folder / SESSION, json.dumps(os.getpid()))
             if order.conditions:
                 from_plain(Conditions, order.conditions).enter()
-            if held:
-                held[0].join(held[1])
+            if hold:
+                hold.group.join(hold.cpus)
 
         self._printed, writer = os.pipe()
         self._program = subprocess.Popen(
