@@ -2,6 +2,7 @@
 
 A platform has one shim, which is preloaded, and a front for each of the vendor's libraries. A front is empty, has that
 library's name, and depends on the shim and then on the real library. So dlsym on it finds the shim's calls first.
+A handle does the same for a library that a program has found elsewhere; see core/opening.c.
 """
 
 import hashlib
@@ -52,6 +53,9 @@ def build() -> None:
             for library in () if platform.is_layer else platform.libraries:
                 _link(real := work / f"real-{library}", empty)
                 _link(made / library, empty, shim, real, "-Wl,--enable-new-dtags,-rpath,$ORIGIN", *versions)
+            for library in platform.sonames:
+                _link(real := work / library, empty)
+                _link(made / f"handle-{library}", empty, shim, real)
         (made / stamp.name).write_text(digest)
         shutil.rmtree(TARGET, ignore_errors=True)  # Not overwritten, since running programs have these mapped.
         shutil.copytree(made, TARGET)

@@ -22,6 +22,7 @@ int64_t now(void);
 void pause_for(int64_t nanoseconds);
 void futex_wait(_Atomic int32_t *word, int32_t value, int64_t nanoseconds);
 void futex_wake(_Atomic int32_t *word);
+void *find_vendors(const char *name);
 void slice_ring(void);
 void slice_keep_attached(void);
 void *queue_watch(void *);

@@ -15,10 +15,10 @@ def symbols(shim, which):
     return subprocess.check_output(["nm", "--dynamic", "--format=just-symbols", which, shim], text=True).split()
 
 
-def test_no_shim_asks_for_a_version_of_glibc_or_hooks_the_linker():
+def test_no_shim_asks_for_a_version_of_glibc_or_hooks_dlsym():
     for shim in SHIMS:
         assert not [name for name in symbols(shim, "--undefined-only") if "@" in name or "isoc" in name]
-        assert not {"dlsym", "dlopen"} & set(symbols(shim, "--defined-only"))
+        assert "dlsym" not in symbols(shim, "--defined-only")
 
 
 def test_both_sides_agree_on_the_page(tmp_path):

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.support.machine import CHECKOUT, eventually
+from tests.support.stand_ins import compile_c
 from vnpu.guest import guest_package
 
 PYTHON = "/usr/bin/python3"  # It has Debian's pyopencl.
@@ -143,3 +144,11 @@ def test_hashcat_finds_a_password_and_clpeak_runs(card):
         )
         assert f"{md5_of_vnpu}:vnpu" in card.run("exec", "b", "--", "hashcat", *options).stdout
     assert re.search(r"latency : [0-9.]+ us", card.run("exec", "b", "--", "clpeak", "--kernel-latency").stdout)
+
+
+def test_a_program_that_opens_a_loader_without_layers_is_refused(card, tmp_path):
+    loader = tmp_path / "libOpenCL.so.1"
+    compile_c(loader, "int clGetDeviceIDs() { return 0; }", "-shared", "-fPIC", f"-Wl,-soname,{loader.name}")
+    program = f"import ctypes; print(ctypes.CDLL('{loader}').clGetDeviceIDs(None, 1, 0, None, None))"
+    done = card.run("exec", "a", "--", sys.executable, "-c", program)
+    assert done.stdout == "-1\n" and "has no layers" in done.stderr

@@ -17,6 +17,15 @@ def test_each_launch_in_the_vendors_header_is_gated_on_its_own_stream(device):
     assert program.complaints() == ""
 
 
+@pytest.mark.parametrize("by", ["path", "name"])
+def test_a_program_that_opens_its_own_copy_of_the_library_is_held(device, by):
+    device.cut(a=50)
+    program = device.start("a", "env", f"LD_LIBRARY_PATH={device.folder}")
+    folder = f"{device.folder}/" * (by == "path")
+    assert program(f"driver = ctypes.CDLL('{folder}' + LIBRARY); allocate(257)") == OUT_OF_MEMORY[device.platform]
+    assert program("allocate(256)") == 0
+
+
 def test_a_share_is_of_time_whatever_the_length_of_the_commands(device):
     device.cut(small=25, large=75)
     device.host.run("card-set", "gpu", "--policy", "weighted")

@@ -26,6 +26,7 @@ def libraries(device: PlatformDevice, in_container: bool = False) -> dict[str, s
     """What the shim's folder holds, by name. A container brings its own runtime, unless that is part of the driver."""
     platform = PLATFORMS[device.platform]
     found = {shim_name(device.platform): str(built_shim(device.platform))}
+    found |= {f"handle-{name}": str(_BUILT / f"handle-{name}") for name in sorted(platform.sonames)}
     if not platform.is_layer and (platform.is_of_driver or not in_container):
         for name, real in device.libraries.items():
             found |= {name: str(_BUILT / name), f"real-{name}": real}

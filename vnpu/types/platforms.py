@@ -12,6 +12,11 @@ class Platform(NamedTuple):
     is_of_driver: bool = False  # They must match the kernel's driver, so no program brings its own.
     is_layer: bool = False  # Its loader calls the shim, so no library needs a front.
 
+    @property
+    def sonames(self) -> set[str]:
+        """A wheel that brings a library may have taken the version off its name."""
+        return {name for library in self.libraries for name in (library, library.rstrip(".0123456789"))}
+
 
 PLATFORMS = {
     "opencl": Platform(("libOpenCL.so.1",), is_layer=True),
@@ -22,7 +27,7 @@ PLATFORMS = {
         is_of_driver=True,
     ),
     "ascend": Platform(
-        ("libruntime.so",),
+        ("libruntime.so", "libacl_rt_impl.so"),
         ("streams",),
         "ASCEND_RT_VISIBLE_DEVICES",
         ("/usr/local/Ascend/cann/lib64", "/usr/local/Ascend/*/latest/lib64"),
