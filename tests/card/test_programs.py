@@ -111,6 +111,15 @@ def test_a_frozen_program_goes_on_when_its_card_or_slice_is_gone(host, end):
         assert process.wait(60) == 0
 
 
+def test_a_daemon_that_a_held_program_starts_is_not_held_with_it(host):
+    host.card(a=(25, "256MiB"))
+    script = f'kill -9 {host.json("card-info", "npu0")["supervisor_pid"]}; sleep 1; "$@" card-info npu0 --json'
+    card = json.loads(host.run("exec", "a", "--", "sh", "-c", script, "sh", *host.command, timeout=60).stdout)
+    assert "vnpu_" not in Path(f"/proc/{card['scheduler_pid']}/cgroup").read_text()
+    assert os.sched_getaffinity(card["scheduler_pid"]) >= os.sched_getaffinity(0) - {CARD_CPU}
+    assert_held(host.run("exec", "a", "--", sys.executable, "-c", SPIN, timeout=60).stdout)
+
+
 def test_a_task_is_held(host):
     host.card()
     host.run("task-submit", "--name", "job", "--share", 25, "--", sys.executable, "-c", SPIN)

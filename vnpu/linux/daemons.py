@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import vnpu
-from vnpu.linux import files, machine, signals, systemd
+from vnpu.linux import files, machine, program_groups, signals, systemd
 from vnpu.logs import writing
 from vnpu.types.errors import NotReady, VnpuError
 
@@ -150,6 +150,7 @@ def run(folder: Path, prepare: Callable[[contextlib.ExitStack], Callable[[], obj
 
 def _shed_starters_limits() -> None:
     """As far as the kernel allows. Any command may happen to start a daemon, such as cron's under `nice`."""
+    program_groups.leave()
     for name in ("NOFILE", "AS", "DATA", "CPU", "FSIZE", "NPROC"):
         limit = getattr(resource, f"RLIMIT_{name}")
         for most in (resource.getrlimit(limit)[1], resource.RLIM_INFINITY):

@@ -209,8 +209,24 @@ def enter(folder: Path) -> None:
         hold.group.join(hold.cpus)
 
 
+def _is_held(pid: int) -> bool:
+    return bool(_OURS.search(Path(f"/proc/{pid}/cgroup").read_text()))
+
+
+def leave() -> None:
+    """For a daemon that a held program has started. It serves others too, and a scheduler would freeze itself."""
+    if not _is_held(own := os.getpid()):
+        return
+    if systemd.is_running():
+        systemd.enter_scope("system.slice" if machine.is_root() else "app.slice")
+    else:
+        Cgroup.at("").take(own)
+    kernel.wait_until(lambda: not _is_held(own), _TIMEOUT, 0.005)
+    os.sched_setaffinity(0, range(os.cpu_count() or 1))
+
+
 def adopt(folder: Path, pid: int) -> None:
     """The same for a container that is about to start, unless a slice holds it already."""
-    if not _OURS.search(Path(f"/proc/{pid}/cgroup").read_text()) and (hold := of_slice(folder)):
+    if not _is_held(pid) and (hold := of_slice(folder)):
         hold.group.adopt(pid, hold.memory)
         os.sched_setaffinity(pid, hold.cpus)
