@@ -1,15 +1,17 @@
 """One guest with no IOMMU, which is given the whole card: the `passthrough-container` mode."""
 
+import json
 import shutil
 
 import pytest
 import yaml
 
-from tests.support import workloads
+from tests.support import stand_ins, workloads
 from tests.support.guests import Guest
-from tests.support.machine import card_spec, eventually, kill
+from tests.support.machine import CHECKOUT, card_spec, eventually, kill
 from tests.support.workloads import classified, container, output_of
 from vnpu.linux import daemons
+from vnpu.types import vm_files
 
 pytestmark = [pytest.mark.vm, pytest.mark.vfio_user]
 
@@ -23,6 +25,8 @@ def host(shared_host):
 def guest(host, images):
     made = Guest(host, "polling")
     workloads.write_job(host.folder / "job")
+    stand_ins.build("ascend", host.folder / "job")
+    shutil.copy(CHECKOUT / "tests/shims/client.py", host.folder / "job")
     shutil.copy(images.image, host.folder / "private.qcow2")  # Where QEMU's user cannot go.
     whole = [{"name": "all", "card": "npu0", "via": "passthrough"}]
     idle = container(images, "idle", "", None, command=["true"])  # No image can be carried into a running VM.
@@ -61,6 +65,24 @@ def test_two_containers_on_shares_cut_in_the_guest_give_way_to_another(host, gue
     assert (host.names("container-list"), guest.leases("all")) == (["web"], [])
     fetch = ("timeout", "10", "busybox", "wget", "-q", "-O", "-", "http://127.0.0.1:8080/spin.py")
     eventually(lambda: guest.run(*fetch, status=None).stdout == workloads.PROGRAMS["spin.py"], 120)
+
+
+def test_a_tenant_shares_a_device_among_containers_by_a_shim(guest):
+    """The device is a stand-in for its driver."""
+    root = guest.sh(f"ls -d {vm_files.ITEMS_MOUNT}/*/item/usr").strip().removesuffix("/usr")
+    script = "echo 'fill(8), work(8, 0.01, 5)' | python3 /job/client.py ascend /job libruntime.so"
+    own = {"image": root, "command": ["sh", "-c", script], "volumes": ["/job:/job:ro", "/tmp/engine:/engine"]}
+    own |= {"env": {"STAND_IN": "/engine", "LD_LIBRARY_PATH": "/job"}}
+    wanted = {"card": "device", "share": 25, "memory": "64MiB"}
+    spec = json.dumps({"containers": [{"name": "held", "slice": wanted, **own}]})
+    guest.sh('head -c 8 /dev/zero > /tmp/engine; echo "$0" > /tmp/held.yaml', spec)
+    guest.sh("LD_LIBRARY_PATH=/job vnpu card-create device --platform ascend:0 --memory 1GiB")
+    try:
+        printed = guest.sh("{ vnpu apply /tmp/held.yaml; vnpu container-wait held; } >&2; vnpu container-logs held")
+        memory, part = json.loads(printed)
+        assert memory == 64 and 0.1 < part < 0.35
+    finally:
+        guest.sh("vnpu delete /tmp/held.yaml; vnpu card-delete device")
 
 
 def test_the_host_has_nothing_left_to_cut(host):

@@ -1,12 +1,13 @@
 """The wheel, in the hands of an ordinary user who has never run vnpu."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import installed
+from tests.support import installed, stand_ins
 from tests.support.machine import CARD_CPU, CHECKOUT
 from vnpu.linux import systemd
 
@@ -49,6 +50,22 @@ def test_cards_slices_and_exec_need_neither_root_nor_libvirt(vnpu, user, tmp_pat
     assert run("exec", "a", "--", str(Path(vnpu).with_name("python")), "-c", WORKLOAD) == "(2, 10)\n"
     run("slice-delete", "a")
     run("card-delete", "npu0")
+
+
+def test_a_shim_is_installed_with_it(vnpu, tmp_path):
+    stand_ins.build("ascend", tmp_path)
+
+    def run(*arguments, **options):
+        return subprocess.check_output([vnpu, "--state-dir", tmp_path / "state", *arguments], text=True, **options)
+
+    run("card-create", "npu", "--platform", "ascend:0", env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)})
+    run("slice-create", "a", "--share", "50", "--memory", "64M")
+    try:
+        client = sys.executable, CHECKOUT / "tests/shims/client.py", "ascend", tmp_path, "libruntime.so"
+        assert run("exec", "a", "--", *client, input="fill(8)") == "64\n"
+    finally:
+        run("slice-delete", "a")
+        run("card-delete", "npu")
 
 
 @pytest.mark.long
