@@ -26,6 +26,11 @@ def test_a_program_that_opens_its_own_copy_of_the_library_is_held(device, by):
     assert program("allocate(256)") == 0
 
 
+def test_a_launch_script_may_preload_something_else(device):
+    device.cut(a=50)
+    assert device.start("a", "env", "LD_PRELOAD=libm.so.6")("allocate(257)") == OUT_OF_MEMORY[device.platform]
+
+
 def test_a_share_is_of_time_whatever_the_length_of_the_commands(device):
     device.cut(small=25, large=75)
     device.host.run("card-set", "gpu", "--policy", "weighted")
