@@ -76,6 +76,9 @@ def test_a_program_is_held_in_a_slice_unit_that_outlives_its_cards_service(host,
         script = f"{systemctl} restart {unit}; {systemctl} daemon-reload; cat {limit}"
         assert run(f"{vnpu} exec held -- sh -c '{script}'") == f"{128 << 20}\n"
         assert run(f"{vnpu} exec held -- python3 -c 'b\"1\" * (200 << 20)'; echo $?") == "137\n"
+        run(f"{vnpu} exec held -- {vnpu} task-submit --name job --share 25 -- sh -c 'cat /proc/$PPID/cgroup'")
+        keepers = run(f"{vnpu} task-wait job > /dev/null && {vnpu} task-logs job")
+        assert keepers.endswith(".scope\n") and "vnpu_" not in keepers
     finally:
         run(f"{vnpu} slice-delete held && {vnpu} card-delete held")
     assert host.root("find /sys/fs/cgroup /run/systemd /run/user -name 'vnpu_*held*'") == ""
