@@ -26,6 +26,7 @@ def lan():
         alpha.start_libvirt()
         alpha.run("apply", "/dev/stdin", input=yaml.safe_dump({"cards": [card_spec()]}))
         alpha.run("slice-create", "a", "--share", 10)
+        alpha.run("card-set", "npu0", "--no-hold-programs")  # These hosts have no cgroups.
         yield desk, alpha, beta
 
 
@@ -138,6 +139,15 @@ def test_a_bad_address_is_explained(desk, alpha, uri, status, complaint):
     (desk.home / ".ssh/known_hosts").write_text(f"[alpha]:2222 {key_of(alpha)}")
     assert complaint in desk.run("-c", uri, "slice-list", status=status).stderr
     assert "Usage" in desk.run("-c", uri, "slice-list", "--help").stdout
+
+
+def test_a_host_without_cgroups_refuses_a_program_that_it_should_hold(desk, alpha):
+    alpha.run("card-set", "npu0", "--hold-programs")
+    try:
+        done = desk.run("-c", ALPHA, "exec", "a", "--", "echo", "ran", status=5)
+        assert done.stdout == "" and "no cgroup can be made" in done.stderr
+    finally:
+        alpha.run("card-set", "npu0", "--no-hold-programs")
 
 
 def start_waiter(desk):
