@@ -37,13 +37,6 @@ static word refuse(struct args *args) {
     return NOT_SUPPORTED;
 }
 
-static word destroy_context(struct args *args) {
-    markers_forget();
-    word result = forward(args);
-    if (!(int)result) memory_release_all((void *)args->at[0]);
-    return result;
-}
-
 static void *_Atomic primary_context;
 
 static word retain_primary(struct args *args) {
@@ -107,7 +100,7 @@ static word look_up(struct args *args) {
 CALL(cuInit, , 2000, initialize)
 CALL(cuGetProcAddress, , 11030, look_up)
 CALL(cuGetProcAddress, _v2, 12000, look_up)
-CALL(cuCtxDestroy, _v2, 4000, destroy_context)
+CALL(cuCtxDestroy, _v2, 4000, destroy_owner)
 CALL(cuDevicePrimaryCtxRetain, , 7000, retain_primary)
 CALL(cuDevicePrimaryCtxRelease, , 7000, release_primary)
 CALL(cuDevicePrimaryCtxRelease, _v2, 11000, release_primary)

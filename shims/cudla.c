@@ -18,17 +18,10 @@ static word create_device(struct args *args) {
     return forward(args);
 }
 
-static word destroy_device(struct args *args) {
-    markers_forget();
-    word result = forward(args);
-    if (!(int)result) memory_release_all((void *)args->at[0]);
-    return result;
-}
-
 static word take_in(struct args *args) { return memory_allocate(args, 3, args->at[2], (void *)args->at[0]); }
 
 WRAP(cudlaCreateDevice, create_device)
-WRAP(cudlaDestroyDevice, destroy_device)
+WRAP(cudlaDestroyDevice, destroy_owner)
 WRAP(cudlaSubmitTask, launch, 3, NULL)
 WRAP(cudlaMemRegister, take_in)
 WRAP(cudlaMemUnregister, memory_free, 1)

@@ -108,13 +108,6 @@ static word destroy_list(struct args *args) {
     return forward(args);
 }
 
-static word destroy_context(struct args *args) {
-    markers_forget();
-    word result = forward(args);
-    if (!(int)result) memory_release_all((void *)args->at[0]);
-    return result;
-}
-
 /* `signal` is the argument for the event that the command sets. If the program uses that, the shim's own follows it. */
 static word append(struct args *args, int signal) {
     struct entry list;
@@ -138,7 +131,7 @@ WRAP(zeCommandQueueDestroy, destroy_queue)
 WRAP(zeCommandQueueExecuteCommandLists, execute)
 WRAP(zeCommandListCreateImmediate, create_immediate)
 WRAP(zeCommandListDestroy, destroy_list)
-WRAP(zeContextDestroy, destroy_context)
+WRAP(zeContextDestroy, destroy_owner)
 WRAP(zeCommandListImmediateAppendCommandListsExp, append, 3)
 WRAP(zeCommandListAppendLaunchKernel, append, 3)
 WRAP(zeCommandListAppendLaunchCooperativeKernel, append, 3)

@@ -85,3 +85,10 @@ word memory_free(struct args *args, int handle) {
         memory_release(found.size);
     return result;
 }
+
+word destroy_owner(struct args *args) {
+    markers_forget();
+    word result = forward(args);
+    if (!(int)result) memory_release_all((void *)args->at[0]);
+    return result;
+}

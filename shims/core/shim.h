@@ -114,6 +114,7 @@ void memory_release_all(void *owner);
 /* Handlers. `handle` says which argument is the handle, or points to where the new one goes. */
 word memory_allocate(struct args *args, int handle, uint64_t size, void *owner);
 word memory_free(struct args *args, int handle);
+word destroy_owner(struct args *args); /* A context or device, whose events and memory go with it. */
 
 /* table.c: by handle, for any thread. */
 

@@ -5,13 +5,12 @@ import os
 from pathlib import Path
 
 from vnpu.linux import daemons
-
-_ROOT = Path("/sys/fs/cgroup")
+from vnpu.linux.cgroup_files import ROOT
 
 
 def take_delegation() -> None:
     """Step down into a leaf of this unit's group, since only a group without processes hands a controller down."""
-    own = _ROOT / Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2].lstrip("/")
+    own = ROOT / Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2].lstrip("/")
     with contextlib.suppress(OSError):
         if "memory" in (own / "cgroup.controllers").read_text().split():
             (own / "supervisor").mkdir(exist_ok=True)
@@ -23,10 +22,10 @@ def writable_parent(controller: str = "memory") -> Path | None:
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
-            own = _ROOT / controller / path.lstrip("/")
+            own = ROOT / controller / path.lstrip("/")
             return own if os.access(own, os.W_OK) else None
         if not controllers:
-            own = _ROOT / path.lstrip("/")
+            own = ROOT / path.lstrip("/")
             for group in (own, *own.parents):
                 with contextlib.suppress(OSError):
                     if controller in (group / "cgroup.subtree_control").read_text().split():
