@@ -43,11 +43,14 @@ def build() -> None:
         (empty := work / "empty.c").write_text("")
         for library in _SYSTEM:
             _link(work / library, empty)
+        system = [work / library for library in _SYSTEM]
+        # Else the compiler may turn a call within malloc into one of malloc.
+        _link(made / "libvnpu-worker-memory.so", "-fno-builtin", SOURCE / "worker_memory.c", "-lgcc", *system)
         for name, platform in table["PLATFORMS"].items():
             own = name.replace("-", "_")
             sources = [*sorted(SOURCE.glob("core/*.c")), *(SOURCE / f"{file}.c" for file in (own, *platform.sources))]
             shim = made / table["shim_name"](name)
-            _link(shim, f"-DFOR_{own}", *sources, "-lgcc", *(work / library for library in _SYSTEM))
+            _link(shim, f"-DFOR_{own}", *sources, "-lgcc", *system)
             (script := work / "versions").write_text("".join(f"{node} {{}};" for node in _VERSIONS.get(name, ())))
             versions = [f"-Wl,--version-script,{script}"] * (name in _VERSIONS)
             for library in () if platform.is_layer else platform.libraries:

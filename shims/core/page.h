@@ -34,7 +34,7 @@ struct page {
     shared unused_too[5];
     struct slot slots[SLOTS];
     /* As in vnpu/card/meter.py. */
-    shared failed_calls, memory_refusals, bytes_in, bytes_out, call_microseconds, active;
+    shared failed_calls, memory_refusals, bytes_in, bytes_out, call_microseconds, active, peak;
     shared buckets[BUCKETS];
 };
 

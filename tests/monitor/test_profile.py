@@ -46,7 +46,8 @@ def test_the_timeline_has_calls_turns_and_operators_and_the_tenant_loses_nothing
         printed, events = while_profiled(card, call, "--json")
     summary, spans = json.loads(printed), [event for event in events if event["ph"] == "X"]
     assert [(operator["type"], operator["count"]) for operator in summary["operators"]] == [("MatMul", 10), ("Neg", 10)]
-    assert summary["input_bytes"] == summary["output_bytes"] == summary["calls"] * x.nbytes and summary["complete"]
+    assert summary["input_bytes"] == summary["calls"] * x.nbytes and summary["complete"]
+    assert summary["output_bytes"] == 0  # They are large, and so are lent.
     assert summary["input_bytes_per_second"] > 0 and summary["waiting_for_turn_seconds"] > 0
     names = {"run", "load", "queueing", "input", "compute", "output", "turn", "waiting", "MatMul", "Neg"}
     assert {row["name"] for row in spans} == names and "neighbour" not in json.dumps(events)
@@ -70,7 +71,7 @@ def test_the_timeline_has_calls_turns_and_operators_and_the_tenant_loses_nothing
 def test_a_slice_without_room_to_load_a_model_twice_keeps_the_one_that_it_has(host):
     host.card(a=(40, "100MiB"))
     session, x = host.session("a", models.layers(7, 1024)), np.ones((1, 1024), np.float32)
-    ballast = [session.upload(np.ones(8 << 20, np.uint8)) for _ in range(5)]
+    ballast = [session.upload(np.ones(8 << 20, np.uint8)) for _ in range(9)]
     printed, _ = while_profiled(host, lambda: session.run(None, {"x": x}))
     assert "lacks the memory" in printed and ballast[0].numpy().all()
 

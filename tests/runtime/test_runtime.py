@@ -185,14 +185,15 @@ def test_a_loaded_model_keeps_one_copy_of_its_weights(host):
 
 
 def test_closing_a_session_gives_its_memory_back(card):
-    model = models.dense(1024, 2048).SerializeToString()
+    model = models.dense(1024, 2048)
     sessions = []
     with pytest.raises(DoesNotFit):
         while len(sessions) < 20:
-            sessions.append(card.session("small", model))
+            model.doc_string += "another"  # Equal models would share their weights.
+            sessions.append(card.session("small", model.SerializeToString()))
     assert len(sessions) >= 3
     sessions.clear()
-    assert card.session("small", model).get_inputs()[0].shape == ["n", 1024]
+    assert card.session("small", model.SerializeToString()).get_inputs()[0].shape == ["n", 1024]
 
 
 def test_external_weights_travel_with_their_model(card, tmp_path):

@@ -7,13 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
-import onnx.parser
 import pytest
 from onnx import TensorProto
 
 from tests.support import models
 from tests.support.machine import CARD_CPU, CHECKOUT, eventually, kill
-from tests.support.models import NEGATE, assert_works
+from tests.support.models import NEGATE, assert_works, parsed
 from vnpu.runtime import BadInput, DoesNotFit, InferenceSession, NotFound
 
 X = np.float32([1, 4, 9])
@@ -23,12 +22,6 @@ X = np.float32([1, 4, 9])
 def card(shared_host):
     shared_host.card(a=(100, "64MiB"))
     return shared_host
-
-
-def parsed(graph):
-    return onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 3]> {graph}'
-    ).SerializeToString()
 
 
 def test_tensors_stay_on_the_device_between_calls_and_across_a_swap(card):

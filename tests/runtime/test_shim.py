@@ -44,6 +44,20 @@ x *= 2
 session.run_with_iobinding(binding)
 print(y)
 
+binding.bind_input("x", "cpu", 0, 1, x.shape, x.ctypes.data)
+session.run_with_iobinding(binding)
+print(y, np.asarray(value), np.from_dlpack(value), value.element_type(), value.tensor_size_in_bytes())
+print(session._model_path)
+own, other = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.ones((4, 2), np.float32))
+own.add_initializer("w", other)
+own.add_free_dimension_override_by_name("n", 1)
+own.add_session_config_entry("session.model_external_initializers_file_folder_path", ".")
+changed = ort.InferenceSession("dense.onnx", own)
+print(changed.run(None, {"x": x}), changed.get_inputs()[0].shape)
+own = ort.SessionOptions()
+own.add_session_config_entry("session.model_external_initializers_file_folder_path", str(pathlib.Path.cwd()))
+print(ort.InferenceSession(open("external.onnx", "rb").read(), own).run(None, {"x": x}))
+
 done = threading.Event()
 session.run_async(None, {"x": x}, lambda *given: print(given) or done.set(), "mine")
 done.wait()
@@ -68,6 +82,7 @@ def card(shared_host):
     dense = models.dense(4, 2)
     helper.set_model_props(dense, {"names": "{0: 'cat'}"})
     onnx.save(dense, shared_host.folder / "dense.onnx")
+    onnx.save(dense, shared_host.folder / "external.onnx", save_as_external_data=True, size_threshold=0)
     (shared_host.folder / "strings.onnx").write_bytes(models.single("Identity", TensorProto.STRING))
     return shared_host
 
@@ -92,3 +107,83 @@ def test_the_real_module_is_loaded_only_when_asked_for(card, setting, is_real):
 def test_what_a_slice_cannot_do_is_named(card):
     said = card.run("exec", "a", "--", sys.executable, "-c", "import onnxruntime as o; o.LoraAdapter", status=1).stderr
     assert "LoraAdapter is not available on a vnpu slice. Set VNPU_SHIM=0" in said
+
+
+TOOLS = """
+import importlib.util, pathlib
+folder = pathlib.Path(importlib.util.find_spec("onnxruntime").submodule_search_locations[0])
+print(any(folder.glob("capi/libonnxruntime.so*")))
+import numpy as np, onnx, onnxruntime as ort, onnxruntime.transformers
+from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.capi._pybind_state import quantize_matmul_4bits
+print(ort.OrtMemType.DEFAULT, ort.get_build_info())
+options = ort.SessionOptions()
+options.optimized_model_filepath = "optimized.onnx"
+ort.InferenceSession("dense.onnx", options)
+quantize_dynamic("optimized.onnx", "small.onnx")
+pathlib.Path("optimized.onnx").unlink()
+print(ort.InferenceSession("small.onnx").run(None, {"x": np.float32([[1, 2, 3, 4]])}))
+"""
+
+
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_what_runs_no_model_comes_from_the_real_package(card, setting):
+    direct = subprocess.check_output([sys.executable, "-c", TOOLS], text=True, cwd=card.folder)
+    environment = os.environ | {"VNPU_SHIM": setting}
+    assert card.run("exec", "a", "--", sys.executable, "-c", TOOLS, cwd=card.folder, env=environment).stdout == direct
+
+
+def test_the_programs_own_sitecustomize_still_runs(card, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('mine')")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert card.run("exec", "a", "--", sys.executable, "-c", "", env=environment).stdout.endswith("mine\n")
+
+
+DECODING = """
+import os, sys, numpy as np, onnxruntime as ort
+if "far" in sys.argv:  # As in a guest.
+    from vnpu.runtime import connection
+    connect = connection._connect
+    connection._connect = lambda path: (channel := connect(path), setattr(channel, "is_near", False))[0]
+session, seen = ort.InferenceSession("step.onnx"), np.zeros((1024, 1024), "f")
+cache = ort.OrtValue.ortvalue_from_numpy(seen if "seen" in sys.argv else seen.copy())
+for step in range(40):
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("past", cache)
+    binding.bind_cpu_input("new", np.float32([step]))
+    binding.bind_output("score")
+    binding.bind_ortvalue_output("now", cache) if "in-place" in sys.argv else binding.bind_output("now")
+    session.run_with_iobinding(binding)
+    score, cache = binding.get_outputs()[0], cache if "in-place" in sys.argv else binding.get_outputs()[1]
+    print(score.numpy(), cache.shape(), cache.data_type(), seen[5, 5], flush=True)
+    if step == 20:
+        cache.numpy()[0, 0] = 1000
+if os.fork():
+    os.wait()
+print(cache.numpy().sum())
+"""
+
+
+@pytest.mark.parametrize("how", [[], ["far"], ["in-place"], ["in-place", "far"], ["in-place", "seen"]], ids=" ".join)
+def test_a_bound_cache_crosses_only_when_it_is_read(card, how):
+    graph = "g (float[n, m] past, float[1] new) => (float score, float[n, m] now) "
+    (card.folder / "step.onnx").write_bytes(
+        models.parsed(graph + "{ now = Add(past, new) score = ReduceMax<keepdims = 0>(now) }")
+    )
+    direct = subprocess.check_output([sys.executable, "-c", DECODING, *how], text=True, cwd=card.folder)
+    before = card.bytes_moved("a")
+    assert card.run("exec", "a", "--", sys.executable, "-c", DECODING, *how, cwd=card.folder).stdout == direct
+    # A buffer that the program can see must be kept up to date.
+    assert (card.bytes_moved("a") - before < 48 << 20) == ("seen" not in how)
+
+
+def test_an_option_that_is_not_followed_is_named(card):
+    program = """
+import onnxruntime as ort
+options = ort.SessionOptions()
+options.add_session_config_entry("ep.context_enable", "1")
+ort.InferenceSession("dense.onnx", options)
+options.add_provider("CUDAExecutionProvider", {})
+"""
+    said = card.run("exec", "a", "--", sys.executable, "-c", program, cwd=card.folder, status=1).stderr
+    assert "does not follow these options: ep.context_enable" in said and "add_provider is not available" in said

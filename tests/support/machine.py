@@ -108,6 +108,10 @@ class TestHost:
     def usage(self, name):
         return self.json("slice-info", name)["usage"]
 
+    def bytes_moved(self, name):
+        (row,) = (row for row in self.json("top", "--once")["slices"] if row["name"] == name)
+        return row["bytes_in"] + row["bytes_out"]
+
     def records(self):
         with contextlib.closing(Ledger(self.layout.state, writable=False)) as ledger:
             return {key: resource.record for key, resource in ledger.resources().items()}

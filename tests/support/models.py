@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+import onnx.parser
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
@@ -14,6 +15,12 @@ def build(nodes, inputs, outputs, weights=()):
     sides = [[helper.make_tensor_value_info(*value) for value in side] for side in (inputs, outputs)]
     graph = helper.make_graph(nodes, "test", *sides, list(weights))
     return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+
+
+def parsed(graph):
+    return onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 3]> {graph}'
+    ).SerializeToString()
 
 
 def single(op, element=FLOAT, result=None, **attributes):
@@ -34,7 +41,10 @@ def layers(count, width):
     names = ["x", *(f"h{index}" for index in range(1, count)), "y"]
     nodes = [helper.make_node("MatMul", [names[index], f"w{index}"], [names[index + 1]]) for index in range(count)]
     random = np.random.default_rng(1)
-    weights = [numpy_helper.from_array(random.random((width, width), np.float32), node.input[1]) for node in nodes]
+    drawn = (
+        random.random((width, width), np.float32) * np.float32(2 / width) for _ in nodes
+    )  # So that none overflows.
+    weights = [numpy_helper.from_array(values, node.input[1]) for values, node in zip(drawn, nodes, strict=True)]
     return build(nodes, [("x", FLOAT, ["n", width])], [("y", FLOAT, ["n", width])], weights).SerializeToString()
 
 

@@ -55,6 +55,7 @@ def test_a_task_runs_each_model_on_a_slice_of_its_own_and_swaps_one_for_another(
     assert card.run("task-logs", "two", "--follow").stdout == "30 -4.0\n50 2.0\n30 2.0\n-4.0 secret-word a=b\n"
     (row,) = card.json("task-wait", "two")
     assert (row["state"], row["exit_code"], row["owner"], row["cards"]) == ("finished", 0, "alice", ["npu0"])
+    assert all(held.pop("busy_seconds") > 0 and held.pop("peak_memory") is not None for held in row["slices"])
     assert row["slices"] == [
         {"label": "first", "name": f"task-{row['id']}-first", "card": "npu0", "share": 30, "memory": 128 * MIB},
         {"label": "second", "name": f"task-{row['id']}-second", "card": "npu0", "share": 50, "memory": 512 * MIB},

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from vnpu.types.domain import Facts
 from vnpu.types.errors import BadInput
+from vnpu.types.frozen import frozen
 from vnpu.types.placement import Cell, Placement
 from vnpu.types.spec import Tuning, VmSpec
 from vnpu.types.units import MIB, ceil_div, format_cpus, format_size, parse_cpus, round_up
@@ -13,7 +14,7 @@ from vnpu.types.units import MIB, ceil_div, format_cpus, format_size, parse_cpus
 DEFAULT_MEMORY = 1 << 30
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     name: str
     max_vcpus: int

@@ -43,7 +43,8 @@ class Backend:
     def __init__(self, engine: Engine, threads: int, memory: int) -> None:
         self.engine, self._threads, self._memory = engine, threads, memory
         self.tensor_home = engine.provider.tensor_home
-        self.run_options = onnxruntime.RunOptions()
+        self.can_lend = engine.name == "cpu"  # Another's libraries may not bear shared memory.
+        self.run_options = onnxruntime.RunOptions
         self._copiers: dict[str, Any] = {}
 
     def start(self) -> None:
@@ -82,10 +83,10 @@ class Backend:
             options.add_session_config_entry("session.use_env_allocators", "1")
         return options
 
-    def open(self, model: bytes, options: "onnxruntime.SessionOptions") -> "onnxruntime.InferenceSession":
+    def open(self, model: bytes, options: "onnxruntime.SessionOptions", **more: Any) -> "onnxruntime.InferenceSession":
         name = self.engine.provider.name
         providers = [(name, self._provider_options())]
-        session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
+        session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False, **more)
         if session.get_providers()[0] != name:  # ONNX Runtime only logs this.
             raise RuntimeError(f"{name} did not load, and vnpu does not fall back to the CPU.")
         session._model_bytes = None  # Kept only for a fall-back that is off; it would count.
@@ -94,23 +95,29 @@ class Backend:
     def to_device(self, tensor: Tensor) -> Any:
         """By way of a model, whose memory counts against the limit, as that of a bare OrtValue would not."""
         dtype = tensor.dtype.name
-        if self.tensor_home is None or dtype not in small_models.ELEMENT_TYPES:
+        if self.tensor_home is None or tensor.dtype.kind not in "biuf":
             return tensor
         if dtype not in self._copiers:
             self._copiers[dtype] = self.open(small_models.unary("Identity", dtype), self.options())
-        return self.run_bound(self._copiers[dtype], ["y"], {"x": tensor}, ["y"])[0]
+        return self.run_bound(self._copiers[dtype], ["y"], {"x": tensor}, ["y"], {}, None)[0]
 
-    def run_bound(self, session: Any, names: list[str], feed: dict[str, Any], keep: list[str]) -> list[Any]:
-        """The outputs to `keep` stay on the device."""
-        binding = session.io_binding()
+    def run_bound(
+        self, session: Any, names: list[str], feed: dict[str, Any], keep: list[str], into: dict[str, Any], options: Any
+    ) -> list[Any]:
+        """The outputs to `keep` stay on the device. Those in `into` are written over these tensors."""
+        binding, home = session.io_binding(), self.tensor_home
         for name, value in feed.items():
             (binding.bind_cpu_input if isinstance(value, np.ndarray) else binding.bind_ortvalue_input)(name, value)
         for name in names:
-            binding.bind_output(name, self.tensor_home if name in keep else "cpu")
-        session.run_with_iobinding(binding, self.run_options)
-        return [
-            value if name in keep else value.numpy() for name, value in zip(names, binding.get_outputs(), strict=True)
-        ]
+            if name not in into:
+                binding.bind_output(name, home if home and name in keep else "cpu")
+            elif isinstance(into[name], np.ndarray):
+                binding.bind_ortvalue_output(name, onnxruntime.OrtValue.ortvalue_from_numpy(into[name]))
+            else:
+                binding.bind_ortvalue_output(name, into[name])
+        session.run_with_iobinding(binding, options)
+        results = zip(names, binding.get_outputs(), strict=True)
+        return [value if name in into or (home and name in keep) else value.numpy() for name, value in results]
 
     def _provider_options(self) -> dict[str, str]:
         engine, own = self.engine, {}

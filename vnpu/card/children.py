@@ -15,10 +15,10 @@ from pathlib import Path
 from vnpu.card import meter
 from vnpu.card.gate import cpu_seconds
 from vnpu.linux import cgroups, sandbox
-from vnpu.linux.daemons import python_command
+from vnpu.linux.daemons import PACKAGE_FOLDER, python_command
 from vnpu.types.codec import to_plain
 from vnpu.types.engines import CardSettings
-from vnpu.types.errors import NotReady
+from vnpu.types.errors import NotReady, ProtocolError
 from vnpu.types.units import MIB
 from vnpu.wire import documents
 from vnpu.wire.documents import Document
@@ -31,12 +31,15 @@ _CREDENTIALS = struct.Struct("3i")
 _ENGINE_ALLOWANCE = 16 * MIB
 # A device's libraries and their staging buffers, in the host's memory. The slice's own is on the device.
 _DEVICE_ALLOWANCE = 4096 * MIB
-# The queues and kernel memory, so that RLIMIT_DATA's clean error comes before the cgroup's kill.
+# The queues and kernel memory, so that RLIMIT_DATA's clean error comes before the cgroup's kill. The cgroup also
+# has room for the outputs that are lent to clients, which may take as much again as the slice.
 _CGROUP_ALLOWANCE = MAX_SESSIONS * QUEUE_SIZE + 64 * MIB
+_MEMORY_SHIM = PACKAGE_FOLDER / "shims/libvnpu-worker-memory.so"
 _WORKER_ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MALLOC_ARENA_MAX": "1",  # What one thread frees, another can use.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Transparent huge pages, since each call walks all the weights.
 }
 
 
@@ -109,6 +112,7 @@ class WorkerProcess(Child):
         self._cgroup_name = card.cgroup_prefix + name
         self.complaint: str | None = None  # Why its engine would not start.
         self.cgroup: Path | None = None
+        self.sessions: list[Document] = []
         self.orders.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self.activity, their_activity = socket.socketpair()
         descriptors = [str(end.fileno()) for end in (self._their_orders, their_activity)]
@@ -116,12 +120,14 @@ class WorkerProcess(Child):
         start |= {"is_trial": is_trial}
         start |= {"meter": meter_memory, "profile_folder": sandbox.OUTPUT if card.sandbox else str(profile_folder)}
         command = [*python_command("vnpu.card.worker_start"), *descriptors, documents.encode(start).decode()]
+        libraries = [card.environment.get("LD_LIBRARY_PATH") or (card.engine.path and f"{card.engine.path}/lib")]
+        # By its name alone, since LD_PRELOAD can hold no path with a space.
+        preload = f"LD_LIBRARY_PATH={':'.join(filter(None, [*libraries, str(_MEMORY_SHIM.parent)]))}"
+        command = ["/usr/bin/env", preload, f"LD_PRELOAD={_MEMORY_SHIM.name}", *command]
         if card.sandbox:
             files = [*filter(None, [card.engine.path]), *card.device_files]
             command = sandbox.wrap(command, files, card.device_nodes, card.engine.name != "cpu", profile_folder)
-        libraries = {"LD_LIBRARY_PATH": f"{card.engine.path}/lib"} if card.engine.path else {}
-        environment = _WORKER_ENVIRONMENT | libraries | card.environment
-        self._spawn(command, their_activity, environment=environment, lent=[meter_memory])
+        self._spawn(command, their_activity, environment=_WORKER_ENVIRONMENT | card.environment, lent=[meter_memory])
 
     def hear_ready(self) -> bool:
         """Read the worker's one message, and measure it before any tenant has used it."""
@@ -138,6 +144,17 @@ class WorkerProcess(Child):
         self.pid = pid
         return True
 
+    def hear_sessions(self) -> bool:
+        """Take its list of sessions, which a tenant may have written. False if it has ended."""
+        try:
+            said = self.orders.recv(1 << 17)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        with contextlib.suppress(ProtocolError):
+            rows = documents.field(documents.decode(said), "sessions", list)[:MAX_SESSIONS]
+            self.sessions = [_session(row) for row in rows]
+        return bool(said)
+
     def confine(self, cpus: Sequence[int], memory: int) -> None:
         assert self.pid is not None
         with contextlib.suppress(ProcessLookupError, FileNotFoundError):
@@ -145,7 +162,7 @@ class WorkerProcess(Child):
             soft = self._baseline + memory
             soft = soft if hard == resource.RLIM_INFINITY else min(soft, hard)
             resource.prlimit(self.pid, resource.RLIMIT_DATA, (soft, hard))
-            self.cgroup = cgroups.confine(self._cgroup_name, self.pid, soft + _CGROUP_ALLOWANCE) or self.cgroup
+            self.cgroup = cgroups.confine(self._cgroup_name, self.pid, soft + memory + _CGROUP_ALLOWANCE) or self.cgroup
             for thread in os.listdir(f"/proc/{self.pid}/task"):
                 os.sched_setaffinity(int(thread), cpus)
 
@@ -189,6 +206,12 @@ def try_engine(card: CardSettings) -> None:
             raise NotReady(worker.complaint or f"The {card.engine.name} engine crashed or hung as it started.")
     finally:
         worker.end()
+
+
+def _session(row: object) -> Document:
+    texts = {key: (documents.optional(row, key, str) or "")[:60] for key in ("program", "model")}
+    size = min(max(documents.field(row, "memory", int), 0), 1 << 60)
+    return {key: "".join(filter(str.isprintable, text)) or None for key, text in texts.items()} | {"memory": size}
 
 
 def _seconds_of_reaped_children() -> float:

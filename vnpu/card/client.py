@@ -2,25 +2,42 @@
 
 import itertools
 import json
-import time
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from vnpu.card import engine
+from vnpu.card import engine, memory
 from vnpu.card.backend import Backend
-from vnpu.card.launch_gate import Caller, LaunchGate
-from vnpu.card.stopwatch import Stopwatch
-from vnpu.card.tracer import PROFILED_CALLS
-from vnpu.types.errors import BadInput, DoesNotFit, NotFound, ProtocolError, VnpuError
-from vnpu.types.units import format_size
+from vnpu.card.client_channel import ClientChannel
+from vnpu.card.launch_gate import Launch, LaunchGate, Preempted
+from vnpu.card.relief import Relief
+from vnpu.card.routine import Reply, Routine
+from vnpu.card.shipment import Shipment
+from vnpu.card.stopwatch import Request
+from vnpu.card.tracer import PROFILED_CALLS, Tracer
+from vnpu.types.errors import CANCELLED, BadInput, NotFound, ProtocolError, VnpuError
 from vnpu.wire import documents, tensors, values
-from vnpu.wire.channel import Channel
-from vnpu.wire.documents import Document, field, optional
-from vnpu.wire.messages import Message, Receiver, Sender
+from vnpu.wire.documents import Document, field, list_of, optional
+from vnpu.wire.heap import LARGE, STAGING_SIZE
+from vnpu.wire.pattern import Pattern, is_plain_call
 
-Reply = tuple[Document, list[memoryview]]
+T = TypeVar("T")
 _NOTHING = memoryview(b"")
+_LONGEST_NAME = 60
+
+
+class Shared:
+    """What a worker's clients have in common."""
+
+    def __init__(self, backend: Backend, gate: LaunchGate, relief: Relief, tracer: Tracer) -> None:
+        self.backend, self.gate, self.relief, self.tracer = backend, gate, relief, tracer
+        self.memory = 0
+        self.models: weakref.WeakValueDictionary[str, engine.Model] = weakref.WeakValueDictionary()
+
+    def launch(self, launch: Launch, call: Callable[[], T], may_restart: bool = True) -> T:
+        return self.relief.during(lambda: self.gate.launch(launch, call, may_restart))
 
 
 class _Kept(NamedTuple):
@@ -31,102 +48,147 @@ class _Kept(NamedTuple):
 class _Call(NamedTuple):
     """A request to run or move tensors, once it is checked."""
 
-    request: Document
-    inputs: list[tuple[str, Document, int | None]]  # Each one's name, description and handle.
+    document: Document
+    inputs: list[tuple[str, Document, int | None, Any]]  # Each one's name, description, handle, and array in the heap.
     outputs: list[str]
     keep: list[str]
+    into: dict[str, int]
+    staged: int
 
 
 class Client:
-    def __init__(self, channel: Channel, backend: Backend, gate: LaunchGate, stopwatch: Stopwatch) -> None:
-        self._stopwatch, self._tracer = stopwatch, stopwatch.tracer
+    def __init__(self, shared: Shared, channel: ClientChannel, number: int) -> None:
+        self._shared, self._tracer, self._channel, self._number = shared, shared.tracer, channel, number
         self._profile_asked_for = 0  # The end of the last profile for which it was asked to load its model again.
         self._profiled_calls = 0
-        self.channel, self._backend, self._gate = channel, backend, gate
-        self.caller = Caller()
-        self._sender = Sender(channel.queue)
-        self._receiver = Receiver(channel.queue, 0)
         self._model: engine.Model | None = None
+        self._program = self._model_name = ""
         self._kept: dict[int, _Kept] = {}
         self._handles = itertools.count(1)
         self._call: _Call | None = None
+        self._heap: memory.Heap | None = None
+        self._has_large_outputs = False
 
-    def serve(self, memory: int) -> bool:
-        """Answer at most one request, so that clients take turns. True if there may be more to do."""
-        self._receiver.limit = memory
-        request = self._next_request() if self._sender.flush() else None
-        if request is not None:
-            received = time.monotonic_ns()
-            reply = self._answer(request, memory)
-            self._stopwatch.answered(request, reply, received)
-            self._sender.put(*reply)
-        if self._sender.flush():
-            self._stopwatch.sent()
-        self.channel.notify()
+    def answer(self, request: Request, launch: Launch) -> Reply:
+        """Raises MemoryError, with the bytes that are needed if it knows them."""
+        document, op = request.document, request.op
+        # Loading copies the weights, and those copies are never needed again.
+        memory.keep_freed_blocks(128 << 10 if op == "load" else self._shared.memory // 16)
+        try:
+            if ("free" in document or "returned" in document) and not request.is_repeated:
+                self._let_go(document)
+            if request.parts is None:
+                raise MemoryError
+            if request.is_cancelled:
+                raise Preempted
+            if op == "run":
+                return self._run(request, request.parts, launch)
+            if op == "move":
+                return self._move(self._checked(document), request.parts)
+            if op == "load":
+                return self._load(document, request.parts, launch)
+            if op in ("describe", "share"):
+                return self._describe() if op == "describe" else self._share(document)
+            raise ProtocolError("Expected a request to load, run, move or describe. Update vnpu on both sides.")
+        except Preempted:
+            return documents.failure(BadInput(CANCELLED).caused_by("Fail")), []
+        except VnpuError as error:
+            return documents.failure(error), []
+
+    def routine_of(self, request: Request, reply: Document, parts: list[memoryview]) -> Routine | None:
+        """For a call that has just been answered, if its like needs nothing but the engine."""
+        call, model, queue = self._call, self._model, self._channel.queue
+        if call is None or call.document is not request.document or model is None or reply.keys() != {"outputs"}:
+            return None
+        if not is_plain_call(call.document) or model.narrow_types or model.is_profiled or self._tracer.is_on:
+            return None
+        there = Pattern.of(queue, call.document, "inputs", self._heap.memory if self._heap else None)
+        back = there and Pattern.of(queue, request.numbered(reply) | {"parts": list(map(len, parts))}, "outputs")
+        if there is None or back is None:
+            return None
+
+        def other_reply(results: list[Any]) -> Reply:
+            return self._reply(call, [(*pair, None) for pair in zip(back.names, results, strict=True)], {})
+
+        return Routine(there, back, model.run_unchecked, other_reply)
+
+    def tidy(self) -> None:
         if self._profiled_calls >= PROFILED_CALLS:
             self.end_profile()
-        return request is not None and self.channel.queue.unread() > 0
 
     def end_profile(self) -> None:
         self._profiled_calls = 0
         if self._model is not None and self._model.is_profiled:
-            self._tracer.write(self._model.end_profile() | {"session": self._stopwatch.number})
+            self._tracer.write(self._model.end_profile() | {"session": self._number})
 
-    def _next_request(self) -> Message | None:
-        self._stopwatch.sent()
-        if self.channel.queue.unread():
-            self._stopwatch.receiving(self.channel)
-        return self._receiver.poll()
+    def summary(self) -> Document:
+        size = self._model.size if self._model else 0
+        return {"program": self._program or None, "model": self._model_name or None, "memory": size}
 
-    def _answer(self, message: Message, memory: int) -> Reply:
-        request, parts = message
-        op = request.get("op")
-        # Loading copies the weights several times, and those copies are never needed again.
-        engine.keep_freed_blocks(128 << 10 if op == "load" else memory // 16)
-        try:
-            for handle in _list_of(int, request, "free") if "free" in request else ():
-                self._kept.pop(handle, None)
-            if parts is None:
-                raise MemoryError
-            if op in ("run", "move"):
-                return (self._run if op == "run" else self._move)(self._checked(request), parts)
-            if op in ("load", "describe"):
-                return self._load(request, parts) if op == "load" else self._describe()
-            raise ProtocolError("Expected a request to load, run, move or describe. Update vnpu on both sides.")
-        except MemoryError:
-            refusal: VnpuError = DoesNotFit(
-                f"{'The model' if op == 'load' else 'This call'} needs more memory than is left of the slice's "
-                f"{format_size(memory)}. Use a larger slice, or close the other sessions on this one."
-            )
-            return documents.failure(refusal), []
-        except VnpuError as error:
-            return documents.failure(error), []
+    def holdings(self) -> dict[tuple[object, str], int]:
+        """Sizes, by what has them and by its description. Sessions that share a model give the same key."""
+        of = f" of {self._program}" if self._program else ""
+        found: dict[tuple[object, str], int] = {
+            (self._number, f"the device tensors{of}"): sum(engine.size_of(kept.value) for kept in self._kept.values())
+        }
+        if self._model is None:
+            return found
+        return found | {(self._model.key, self._model.title): self._model.size}
+
+    def _let_go(self, document: Document) -> None:
+        for handle in list_of(int, document, "free"):
+            self._kept.pop(handle, None)
+        if self._heap is not None and "returned" in document:
+            self._heap.take_back(list_of(int, document, "returned"))
 
     def _describe(self) -> Reply:
         """A model's metadata can be larger than a document."""
-        metadata = self._model and self._model.metadata()
-        return self._backend.describe(), [memoryview(json.dumps(metadata).encode())]
+        metadata, free = self._model and self._model.metadata(), self._shared.memory - memory.held.value
+        return self._shared.backend.describe() | {"free": free}, [memoryview(json.dumps(metadata).encode())]
 
-    def _load(self, request: Document, parts: list[bytearray]) -> Reply:
-        names, optimization = _list_of(str, request, "external"), optional(request, "optimization", int)
-        if len(parts) != 1 + len(names):
-            raise ProtocolError("A load request has one part for the model and one for each external file.")
+    def _share(self, document: Document) -> Reply:
+        with self._channel.descriptors(1) as (descriptor,):
+            if self._heap is not None:
+                raise BadInput("This connection has a heap already.")
+            self._heap = memory.Heap(descriptor)
+        return {}, []
+
+    def _load(self, document: Document, parts: list[bytearray], launch: Launch) -> Reply:
+        names = [(optional(document, key, str) or "")[:_LONGEST_NAME] for key in ("program", "name")]
+        program, name = ("".join(filter(str.isprintable, name)) for name in names)
         self.end_profile()
-        if not request.get("again"):  # For a profile, which must not cost a tenant its model.
-            self._model = None
-        model, external = bytes(parts.pop(0)), dict(zip(names, parts, strict=True))
-        prefix, self._profile_asked_for = self._tracer.operators_prefix(), self._tracer.until
-        self._model = self._gate.launch(
-            self.caller, lambda: engine.Model(self._backend, model, external, optimization, prefix)
-        )
-        return self._model.description, []
+        if (key := optional(document, "same_as", str)) is not None:
+            if (model := self._shared.models.get(key)) is None:
+                raise NotFound("That model is no longer loaded. Send it.")
+        else:
+            with self._channel.descriptors(optional(document, "descriptors", int) or 0) as descriptors:
+                shipment = Shipment(document, parts, descriptors)
+            prefix, self._profile_asked_for = self._tracer.operators_prefix(), self._tracer.until
+            key = shipment.key(prefix and self._tracer.until)
+            if (model := self._shared.models.get(key)) is None:
+                if not document.get("again"):  # For a profile, which must not cost a tenant its model.
+                    self._model = None
+                arguments = self._shared.backend, shipment, prefix, lambda: memory.held.value
+                model = self._shared.launch(launch, lambda: engine.Model(*arguments))
+                model.key, model.title = key, f"{name or 'a model'}{f' of {program}' if program else ''}"
+                self._shared.models[key] = model
+        self._model, self._program, self._model_name = model, program, name
+        return model.description | {"model": key, "memory": self._shared.memory}, []
 
-    def _checked(self, request: Document) -> _Call:
-        if self._call is None or self._call.request is not request:  # A repeated request comes as the same object.
-            entries = field(request, "inputs", list)
-            inputs = [(field(entry, "name", str), entry, optional(entry, "handle", int)) for entry in entries]
-            outputs, keep = _list_of(str, request, "outputs"), _list_of(str, request, "keep")
-            self._call = _Call(request, inputs, outputs, keep)
+    def _checked(self, document: Document) -> _Call:
+        if self._call is None or self._call.document is not document:  # A repeated request comes as the same object.
+            inputs, staged = [], 0
+            for entry in field(document, "inputs", list):
+                name, in_heap = field(entry, "name", str), None
+                if "at" in entry:
+                    if self._heap is None or document["op"] != "run":
+                        raise ProtocolError("Only a call on a connection with a heap can have an input there.")
+                    in_heap = tensors.lying_in(self._heap.memory, entry)
+                    staged += in_heap.nbytes if entry["at"] < STAGING_SIZE else 0
+                inputs.append((name, entry, optional(entry, "handle", int), in_heap))
+            outputs, keep = list_of(str, document, "outputs"), list_of(str, document, "keep")
+            into = optional(document, "into", dict) or {}
+            self._call = _Call(document, inputs, outputs, keep, {name: field(into, name, int) for name in into}, staged)
         return self._call
 
     def _inputs(self, call: _Call, parts: list[bytearray]) -> list[tuple[str, Any, str | None]]:
@@ -134,30 +196,55 @@ class Client:
         if len(call.inputs) != len(parts):
             raise ProtocolError("A request has a part for each input.")
         found = []
-        for (name, description, handle), part in zip(call.inputs, parts, strict=True):
+        for (name, description, handle, in_heap), part in zip(call.inputs, parts, strict=True):
             if handle is None:
-                value, dtype = values.unpack(description, part), description["dtype"]
+                value, dtype = values.unpack(description, part) if in_heap is None else in_heap, description["dtype"]
                 found.append((name, value, dtype if dtype in tensors.EXTENDED else None))
-            elif handle in self._kept:
-                found.append((name, *self._kept[handle]))
             else:
-                raise NotFound(f"The tensor for '{name[:80]}' is no longer on the device. Upload it again.")
+                found.append((name, *self._kept_for(name, handle)))
         return found
 
-    def _run(self, call: _Call, parts: list[bytearray]) -> Reply:
-        model, feed = self._model, {}
+    def _kept_for(self, name: str, handle: int) -> _Kept:
+        if handle not in self._kept:
+            raise NotFound(f"The tensor for '{name[:80]}' is no longer on the device. Upload it again.")
+        return self._kept[handle]
+
+    def _run(self, request: Request, parts: list[bytearray], launch: Launch) -> Reply:
+        call, model, feed = self._checked(request.document), self._model, {}
         if model is None:
             raise ProtocolError("Expected a request to load a model first.")
         for name, value, narrow_type in self._inputs(call, parts):
             if narrow_type and narrow_type != model.narrow_types.get(name):
                 raise BadInput(f"The model has no {narrow_type} input '{name[:80]}'. See get_inputs().")
             feed[name] = value
-        names = call.outputs or model.output_names
-        if call.keep and (unknown := set(call.keep).difference(names)):
+        names, request.staged = call.outputs or model.output_names, call.staged
+        if (call.keep or call.into) and (unknown := {*call.keep, *call.into}.difference(names)):
             raise BadInput(f"'{min(unknown)[:80]}' is not among the outputs asked for, so it cannot be kept.")
-        results = self._gate.launch(self.caller, lambda: model.run(names, feed, call.keep))
+        into = call.into and {name: self._kept_for(name, handle).value for name, handle in call.into.items()}
+        heap = self._heap if self._has_large_outputs and self._shared.backend.can_lend else None
+
+        def compute() -> tuple[list[Any], dict[int, tuple[int, int]]]:
+            if heap is None:
+                return model.run(names, feed, call.keep, into, launch.options), {}
+            results: list[Any] = []
+            heap.begin_call()
+            try:
+                results = model.run(names, feed, call.keep, into, launch.options)
+            finally:
+                places = heap.end_call(results)
+            return results, places
+
+        results, places = self._shared.launch(launch, compute, not into)
         self._profiled_calls += model.is_profiled
-        reply = self._reply(call, list(zip(names, results, map(model.narrow_types.get, names), strict=True)))
+        if call.keep:
+            places = {index: place for index, place in places.items() if names[index] not in call.keep}
+        lent = heap.lend(results, places, self._shared.memory) if heap and places else {}
+        try:
+            reply = self._reply(call, list(zip(names, results, map(model.narrow_types.get, names), strict=True)), lent)
+        except BaseException:
+            if heap and lent:  # The client never hears of them.
+                heap.take_back(list(lent.values()))
+            raise
         if self._tracer.until > self._profile_asked_for and self._tracer.wants_operators and self._tracer.is_on:
             # ONNX Runtime profiles only a model that was loaded for it, and only the client has the model's bytes.
             self._profile_asked_for, reply[0]["load_again"] = self._tracer.until, True
@@ -169,39 +256,34 @@ class Client:
         def moved(name: str, value: Any) -> Any:
             if name not in call.keep:
                 return engine.from_device(value)
-            return self._backend.to_device(value) if isinstance(value, np.ndarray) else value
+            return self._shared.backend.to_device(value) if isinstance(value, np.ndarray) else value
 
         inputs = self._inputs(call, parts)
         try:
-            return self._reply(call, [(name, moved(name, value), dtype) for name, value, dtype in inputs])
+            return self._reply(call, [(name, moved(name, value), dtype) for name, value, dtype in inputs], {})
         except VnpuError:
             raise
         except Exception as error:
             raise engine.explained("The tensor cannot be moved", error) from None
 
-    def _reply(self, call: _Call, outputs: list[tuple[str, Any, str | None]]) -> Reply:
-        descriptions, parts, kept = [], [], {}
-        for name, value, narrow_type in outputs:
-            if name in call.keep:
-                handle = next(self._handles)
+    def _reply(self, call: _Call, outputs: list[tuple[str, Any, str | None]], lent: dict[int, int]) -> Reply:
+        descriptions, parts, kept, has_large = [], [], {}, False
+        for index, (name, value, narrow_type) in enumerate(outputs):
+            is_large, part = type(value) is np.ndarray and value.nbytes >= LARGE and value.dtype != object, _NOTHING
+            if index in lent:
+                description = engine.described(name, value, narrow_type) | {"at": lent[index]}
+            elif name in call.into:
+                description, is_large = {"name": name, "into": call.into[name]}, False
+            elif name in call.keep or (is_large and "keep_large" in call.document):
+                handle, is_large = next(self._handles), is_large and name not in call.keep
                 kept[handle] = _Kept(value, narrow_type)
-                description, part = {"name": name, "handle": handle, "shape": _shape(name, value)}, _NOTHING
+                description = engine.described(name, value, narrow_type) | {"handle": handle}
             else:
                 description, part = values.pack(name, value, narrow_type)
+            has_large |= is_large
             descriptions.append(description)
             parts.append(part)
         self._kept.update(kept)  # Only now, since the client never hears the handles of a call that fails.
-        return {"outputs": descriptions}, parts
-
-
-def _shape(name: str, value: Any) -> list[int]:
-    if not hasattr(value, "shape"):
-        raise BadInput(f"'{name[:80]}' is not a tensor, so it cannot stay on the device.")
-    return list(value.shape if isinstance(value, np.ndarray) else value.shape())
-
-
-def _list_of(kind: type, request: Document, key: str) -> list[Any]:
-    items = optional(request, key, list) or []
-    if not all(type(item) is kind for item in items):
-        raise BadInput(f"'{key}' must be a list of {'names' if kind is str else 'numbers'}.")
-    return items
+        if call.document["op"] == "run":
+            self._has_large_outputs = has_large
+        return {"outputs": descriptions, "lent": True} if lent else {"outputs": descriptions}, parts

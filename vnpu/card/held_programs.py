@@ -11,7 +11,7 @@ from vnpu.wire.channel import sealed_memory
 from vnpu.wire.documents import Document
 
 _LEAST_MEMORY = 64 * MIB  # An interpreter must be able to start, however small the slice's models are.
-_CLIENT_MEMORY = 128 * MIB  # For a client's interpreter and queues, beside its own copy of what the worker holds.
+_CLIENT_MEMORY = 256 * MIB  # For a client's interpreter and libraries, beside its own copy of what the worker holds.
 
 
 class HeldPrograms:

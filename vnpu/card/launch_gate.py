@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from vnpu.card.gate import ASKING, BUSY, GRANT, IDLE, PREEMPT, REPEAT
 
@@ -16,17 +16,27 @@ class Preempted(Exception):
     """The engine dropped a call between two operators. Nothing of it has had any effect."""
 
 
-class Caller:
-    has_left = False
+class Launch:
+    """One call's way through the engine, which drops it between two operators once `options.terminate` is set."""
+
+    def __init__(self, options: Any) -> None:
+        self.options, self.is_cancelled = options, False
+
+    def cancel(self) -> None:
+        self.is_cancelled = self.options.terminate = True
+
+    def renewed(self) -> "Launch":
+        if self.is_cancelled:
+            self.is_cancelled = self.options.terminate = False
+        return self
 
 
 class LaunchGate:
-    def __init__(self, scheduler: socket.socket, set_abort: Callable[[bool], None]) -> None:
+    def __init__(self, scheduler: socket.socket) -> None:
         self.level = 3
-        self._scheduler, self._set_abort = scheduler, set_abort
+        self._scheduler = scheduler
         self._state = IDLE
-        self._is_preemptible = False
-        self._caller: Caller | None = None
+        self._preemptible: Launch | None = None
         self._lock = threading.Lock()
         self._granted = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -37,47 +47,27 @@ class LaunchGate:
             self._state = state or self._state
             self._scheduler.send(self._state, socket.MSG_DONTWAIT)
 
-    def launch(self, caller: Caller, call: Callable[[], T]) -> T:
-        """Raises Preempted only if the caller has left."""
-
-        def unless_left() -> T:
-            if caller.has_left:
-                raise Preempted
+    def launch(self, launch: Launch, call: Callable[[], T], may_restart: bool) -> T:
+        """Raises Preempted only if it is cancelled. Below level 3, there must be one at a time."""
+        if self.level == 3:
             return call()
-
-        self._caller = caller
-        try:
-            return unless_left() if self.level == 3 else self._when_granted(unless_left)
-        finally:
-            with self._lock:
-                self._caller = None
-                if caller.has_left:
-                    self._set_abort(False)
-
-    def abandon(self, caller: Caller) -> None:
-        """Drop its call, which might otherwise keep the slice from its other clients for ever."""
-        with self._lock:
-            caller.has_left = True
-            if self._caller is caller:
-                self._set_abort(True)
-
-    def _when_granted(self, call: Callable[[], T]) -> T:
-        for _ in range(_MOST_RESTARTS if self.level == 2 else 0):
+        for _ in range(_MOST_RESTARTS if self.level == 2 and may_restart else 0):
             with contextlib.suppress(Preempted):
-                return self._in_turn(call, is_preemptible=True)
-        return self._in_turn(call, is_preemptible=False)
+                return self._in_turn(launch, call, is_preemptible=True)
+        return self._in_turn(launch, call, is_preemptible=False)
 
-    def _in_turn(self, call: Callable[[], T], is_preemptible: bool) -> T:
+    def _in_turn(self, launch: Launch, call: Callable[[], T], is_preemptible: bool) -> T:
+        if launch.is_cancelled:
+            raise Preempted
         self._granted.clear()
-        self._is_preemptible = is_preemptible
+        self._preemptible = launch if is_preemptible else None
         self.say(ASKING)
         self._granted.wait()
         try:
             return call()
         finally:
             with self._lock:
-                self._is_preemptible = False
-                self._set_abort(False)
+                self._preemptible, launch.options.terminate = None, False
             self.say(BUSY)
 
     def _listen(self) -> None:
@@ -89,5 +79,5 @@ class LaunchGate:
                 if word == GRANT and self._state == ASKING:
                     self._state = BUSY
                     self._granted.set()
-                elif word == PREEMPT and self._is_preemptible and self._state == BUSY:
-                    self._set_abort(True)
+                elif word == PREEMPT and self._preemptible and self._state == BUSY:
+                    self._preemptible.options.terminate = True

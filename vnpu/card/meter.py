@@ -12,7 +12,7 @@ from vnpu.wire.channel import sealed_memory
 # What a slice has done. A number is the upper end, in microseconds, of a bucket of latencies.
 Counts = Counter[str | int]
 COUNTERS = ("failed_calls", "memory_refusals", "bytes_in", "bytes_out", "call_microseconds")
-_FAILED, _REFUSED, _IN, _OUT, _LATENCY, _ACTIVE, _BUCKETS = range(7)
+_FAILED, _REFUSED, _IN, _OUT, _LATENCY, _ACTIVE, _PEAK, _BUCKETS = range(8)
 _LONGEST = (1 << 36) - 1  # 19 hours.
 
 
@@ -62,6 +62,15 @@ class Meter:
     def count_failure(self, out_of_memory: bool) -> None:
         self._words[_FAILED] += 1
         self._words[_REFUSED] += out_of_memory
+
+    def count_peak(self, size: int) -> None:
+        if size > self._words[_PEAK]:
+            self._words[_PEAK] = size
+
+    @property
+    def peak(self) -> int:
+        """The most memory that its models and tensors have taken."""
+        return max(self._words[_PEAK], 0)
 
     def active_seconds(self) -> float:
         active = self._words[_ACTIVE]

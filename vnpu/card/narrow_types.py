@@ -7,12 +7,10 @@ import numpy as np
 import onnxruntime
 
 from vnpu.wire.documents import Document
+from vnpu.wire.element_types import BY_DECLARATION, BY_DTYPE
 from vnpu.wire.tensors import EXTENDED, Tensor
 
-# ONNX's numbers for them.
-_ELEMENT_TYPES = {"float8_e4m3fn": 17, "float8_e4m3fnuz": 18, "float8_e5m2": 19, "float8_e5m2fnuz": 20}
-_ELEMENT_TYPES |= {"bfloat16": 16, "uint4": 21, "int4": 22}
-_BY_DECLARATION = {f"tensor({name.replace('_', '')})": name for name in EXTENDED}
+_BY_DECLARATION = {declared: kind.dtype for declared, kind in BY_DECLARATION.items() if kind.dtype in EXTENDED}
 
 
 def declared(args: list[Document]) -> dict[str, str]:
@@ -29,7 +27,7 @@ def to_value(name: str, tensor: Tensor, dtype: str | None) -> "onnxruntime.OrtVa
         # ONNX packs two 4-bit values to a byte. The array keeps its shape, and its second half is unused.
         nibbles = np.append(tensor.ravel() & 15, np.zeros(tensor.size % 2, np.uint8))
         tensor = np.resize(nibbles[0::2] | nibbles[1::2] << 4, tensor.shape)
-    value = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(tensor, _ELEMENT_TYPES[dtype])
+    value = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(tensor, BY_DTYPE[dtype].number)
     value.bits = tensor  # Not every release holds on to the memory that it points into.
     return value
 

@@ -29,6 +29,7 @@ _CLONE_THREAD = 0x10000
 _MAP_GROWSDOWN = 0x100
 _MAP_HUGETLB = 0x40000
 _FIONBIO = 0x5421
+_AT_FDCWD, _INT = -100, 0xFFFFFFFF
 
 
 def confine(loads_libraries: bool = False, drives_device: bool = False) -> None:
@@ -43,7 +44,10 @@ def confine(loads_libraries: bool = False, drives_device: bool = False) -> None:
     # As ONNX Runtime's profiler opens its file. All is mounted read-only but one folder, locked between profiles.
     for flags in () if loads_libraries else (0, os.O_CLOEXEC):
         to_write = pyseccomp.Arg(2, pyseccomp.EQ, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | flags)
-        rules.add_rule(pyseccomp.ALLOW, "openat", to_write)
+        # Not from a folder that a client has passed.
+        rules.add_rule(
+            pyseccomp.ALLOW, "openat", pyseccomp.Arg(0, pyseccomp.MASKED_EQ, _INT, _AT_FDCWD & _INT), to_write
+        )
     thread = pyseccomp.Arg(0, pyseccomp.MASKED_EQ, _CLONE_THREAD, _CLONE_THREAD)
     rules.add_rule(pyseccomp.ALLOW, "clone", thread)
     # A filter cannot see clone3's flags. On ENOSYS, libc falls back to clone.

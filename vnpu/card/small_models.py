@@ -1,14 +1,14 @@
-"""One-operator models, written as protobuf by hand: importing `onnx` would cost every worker 30 MiB."""
+"""One-operator models."""
 
-# ONNX's numbers for numpy's types.
-ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7, "bool": 9}
-ELEMENT_TYPES |= {"float16": 10, "float64": 11, "uint32": 12, "uint64": 13}
+from vnpu.wire.element_types import BY_DTYPE
+from vnpu.wire.protobuf import integer, nested
+
 _IR_VERSION, _OPSET = 8, 17
 
 
 def unary(operator: str, dtype: str, length: int | None = None) -> bytes:
     """y = operator(x), on a vector of that length or on any shape."""
-    shape = b"" if length is None else _nested(2, _nested(1, _number(1, length)))
+    shape = b"" if length is None else nested(2, nested(1, integer(1, length)))
     return _model(operator, 1, _tensor_type(dtype, shape), _tensor_type(dtype, shape))
 
 
@@ -18,23 +18,11 @@ def square(operator: str, dtype: str) -> bytes:
 
 
 def _tensor_type(dtype: str, shape: bytes = b"") -> bytes:
-    return _nested(2, _nested(1, _number(1, ELEMENT_TYPES[dtype]) + shape))
+    return nested(2, nested(1, integer(1, BY_DTYPE[dtype].number) + shape))
 
 
 def _model(operator: str, operands: int, x_type: bytes, y_type: bytes) -> bytes:
-    node = _nested(1, b"x") * operands + _nested(2, b"y") + _nested(4, operator.encode())
-    ends = _nested(11, _nested(1, b"x") + x_type) + _nested(12, _nested(1, b"y") + y_type)
-    graph = _nested(1, node) + _nested(2, b"vnpu") + ends
-    return _number(1, _IR_VERSION) + _nested(7, graph) + _nested(8, _number(2, _OPSET))
-
-
-def _number(field: int, value: int) -> bytes:
-    return bytes([field << 3]) + _varint(value)
-
-
-def _nested(field: int, content: bytes) -> bytes:
-    return bytes([field << 3 | 2]) + _varint(len(content)) + content
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
+    node = nested(1, b"x") * operands + nested(2, b"y") + nested(4, operator.encode())
+    ends = nested(11, nested(1, b"x") + x_type) + nested(12, nested(1, b"y") + y_type)
+    graph = nested(1, node) + nested(2, b"vnpu") + ends
+    return integer(1, _IR_VERSION) + nested(7, graph) + nested(8, integer(2, _OPSET))

@@ -74,6 +74,8 @@ class WorkerServer(SliceServer):
             "sessions": self.sessions() or int(self._programs.are_running()),
             "busy_seconds": round(self._earlier_seconds + seconds + self._programs.seconds(), 6),
             "memory_used": None if self._card.engine.device else memory + self._programs.memory_used(),
+            "peak_memory": None if self._card.engine.device else max(self._meter[1].peak if self._meter else 0, memory),
+            "models": self.worker.sessions if self.worker else [],
             "worker_pid": self.worker.pid if self.worker else None,
             "worker_failures": self._worker_failures,
             "last_failure": self._last_failure,
@@ -187,7 +189,7 @@ class WorkerServer(SliceServer):
             with contextlib.suppress(VnpuError):
                 self._programs.limit(self.node.memory, has_clients=True)
             self._schedule.note_client(self.node.name)
-        channel.welcome(client, memory)
+        channel.welcome(client, memory, near=True)
         self._clients.append(client)
         self._unannounced.append((client.dup(), memory))
         if worker.pid is not None:
@@ -222,7 +224,12 @@ class WorkerServer(SliceServer):
             self.instruct_worker()
             self._schedule.admit(self.node.name, self.admissions()[0])
             self._announce_clients(worker)
+            self._loop.watch(worker.orders, lambda: self._hear_sessions(worker))
             announce(log, "worker-started", f"The slice '{self.node.name}' has a worker.", slice=self.node.name)
+
+    def _hear_sessions(self, worker: WorkerProcess) -> None:
+        if not worker.hear_sessions():
+            self._loop.forget(worker.orders)
 
     def _announce_clients(self, worker: WorkerProcess) -> None:
         for client, memory in self._unannounced:

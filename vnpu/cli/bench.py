@@ -1,6 +1,7 @@
 """The `bench` command."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import click
@@ -18,14 +19,19 @@ from vnpu.types.errors import BadInput
 @click.option("--model", type=click.Choice(["resnet50", "shufflenet"]), default="resnet50", help="For sharing.")
 @click.option("--effort", type=common.Number(0, 100), default=1.0, help="Multiplies the number of rounds.")
 @click.option("--platform", default="opencl:0", show_default=True, metavar="NAME:N", help="The device for shims.")
+@click.option(
+    "--language-model",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="For decoding: a folder made by onnxruntime-genai's builder.  [default: one of SmolLM2-135M's shape]",
+)
 @common.as_json
 @click.pass_obj
 def run(target: Target, /, measures: tuple[str, ...], cpu: int | None, as_json: bool, **given: Any) -> None:
     """Measure speed, shares and preemption on a temporary card, each in turns with its baseline.
 
-    The measures are speed, call, shares, crowd, neighbours, priority, wake, memory and monitoring, which all run if
-    none is named and take about 30 minutes; and container, guest, transports, shim-speed, shim-shares, shim-priority
-    and shim-memory.
+    The measures are speed, call, decoding, loading, footprint, shares, crowd, neighbours, priority, wake, memory and
+    monitoring, which all run if none is named and take about 40 minutes; and container, guest, transports,
+    shim-speed, shim-shares, shim-priority and shim-memory.
 
     vnpu bench speed shares
     """

@@ -14,7 +14,7 @@ from vnpu.types.records import describe, key_of
 from vnpu.types.reports import Outcome
 
 _MOST_INDENTED_ROWS = 100  # More get a line each: Python indents JSON five times as slowly as it writes it.
-_SIZES = ("memory", "free_memory", "max_memory", "memory_used", "disk")
+_SIZES = ("memory", "free_memory", "max_memory", "memory_used", "peak_memory", "disk")
 _SHARES = ("share", "free_share", "share_of_card", "ceiling")
 _RARE = ("label", "video")  # Columns that are shown only if a row has them.
 

@@ -1,16 +1,16 @@
 """A file that a command reads whole. It is read once, since it may be a pipe, or have come from another host."""
 
 import io
-from dataclasses import dataclass
 from pathlib import Path
 
 from vnpu.types.errors import BadInput
+from vnpu.types.frozen import frozen
 from vnpu.types.units import format_size
 
 MAX_BYTES = 16 << 20
 
 
-@dataclass(frozen=True)
+@frozen
 class InputFile:
     path: Path
     data: bytes

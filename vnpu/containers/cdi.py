@@ -13,8 +13,9 @@ _VERSION = "0.5.0"  # Older engines refuse a version that they do not know.
 
 
 def importable(package_folder: Path) -> dict[str, Path]:
-    """The packages that a workload is given, by the name that it imports."""
-    return {"vnpu": package_folder, "onnxruntime": package_folder / "runtime/shim"}
+    """What a workload is given to import, by its name on the path."""
+    runtime = package_folder / "runtime"
+    return {"vnpu": package_folder, "onnxruntime": runtime / "shim", "sitecustomize.py": runtime / "sitecustomize.py"}
 
 
 def mounts(socket_folder: Path, package_folder: Path) -> dict[str, str]:

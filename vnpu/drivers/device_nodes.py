@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from vnpu.linux import device_use, files, kernel, kfd, sysfs, tools
 from vnpu.linux.machine import make_folder
 from vnpu.types.codec import to_plain
 from vnpu.types.errors import NotReady, VnpuError
+from vnpu.types.frozen import frozen
 from vnpu.types.host import Host
 from vnpu.types.plan import Step
 from vnpu.types.records import Slice
@@ -101,7 +102,7 @@ def check_unused(root: Path, address: str) -> None:
         raise VnpuError(f"The device {address} is in use: {cause}. End that, or choose another.")
 
 
-@dataclass(frozen=True)
+@frozen
 class CdiTarget:
     path: Path
     folder: Path  # Where the slice's state is told.

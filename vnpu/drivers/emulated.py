@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from vnpu.drivers import device_nodes
@@ -15,6 +15,7 @@ from vnpu.types.codec import to_plain
 from vnpu.types.driver import Reading
 from vnpu.types.engines import CardSettings
 from vnpu.types.errors import BadInput, NotReady
+from vnpu.types.frozen import frozen
 from vnpu.types.host import Host
 from vnpu.types.layout import Layout
 from vnpu.types.plan import Step
@@ -58,7 +59,7 @@ class StartCard(Step, action="emulated.card", summary="starting"):
                 rest.rmdir()
 
 
-@dataclass(frozen=True)
+@frozen
 class PortSettings:
     card_folder: Path
     slices: Path

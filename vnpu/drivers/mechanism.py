@@ -1,13 +1,14 @@
 """What each way of dividing a real card must provide, and what their steps share."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar, cast
 
 from vnpu.drivers.vendor_output import Gauges
 from vnpu.linux import sysfs
 from vnpu.types.errors import DoesNotFit, NotReady, VnpuError
+from vnpu.types.frozen import frozen
 from vnpu.types.host import Host
 from vnpu.types.offer import Offer
 from vnpu.types.plan import Resource, Step
@@ -118,7 +119,7 @@ def future_vfs(folder: Path, count: int) -> list[str]:
     return [f"{domain}:{vf >> 8:02x}:{vf >> 3 & 31:02x}.{vf & 7}" for vf in ids]
 
 
-@dataclass(frozen=True)
+@frozen
 class CardRef:
     """How a step finds its card, and knows that it is still the same one."""
 

@@ -7,7 +7,6 @@ Hosts may run different releases, so a field may be added only with a default.
 import json
 import logging
 import threading
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -24,6 +23,7 @@ from vnpu.manager.target import Target
 from vnpu.types.catalog import Flavor
 from vnpu.types.codec import from_plain, to_plain
 from vnpu.types.errors import BadInput, NotReady, VnpuError, error_for
+from vnpu.types.frozen import frozen
 from vnpu.types.reports import Outcome
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ COMMAND = "server-call"
 _FILE = "/call.json"
 
 
-@dataclass(frozen=True)
+@frozen
 class Call:
     action: Literal["list", "create", "resize", "delete"]
     names: tuple[str, ...] = ()
@@ -40,7 +40,7 @@ class Call:
     wait: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Answer:
     outcome: Outcome | None = None
     servers: tuple[ServerReport, ...] = ()

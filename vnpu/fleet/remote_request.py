@@ -12,7 +12,6 @@ import select
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,6 +20,7 @@ from vnpu.config.input_file import InputFile
 from vnpu.linux import signals
 from vnpu.types.codec import from_plain, to_plain
 from vnpu.types.errors import BadInput
+from vnpu.types.frozen import frozen
 
 COMMAND = "remote-command"
 GREETING = b"\0vnpu remote 1\n"  # What comes before it is the login shell's.
@@ -28,7 +28,7 @@ HEARTBEAT = b"\n"
 SSH_FAILED, OWN_STATUS = 255, b"\0"  # A command that has this status itself ends its standard error so.
 
 
-@dataclass(frozen=True)
+@frozen
 class CarriedFile:
     argument: str
     path: str  # Where the sender has it.
@@ -40,7 +40,7 @@ class CarriedFile:
         return cls(argument, os.path.realpath(file.path), base64.b64encode(file.data).decode(), file.is_stream)
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     arguments: tuple[str, ...]
     files: tuple[CarriedFile, ...] = ()

@@ -7,6 +7,7 @@ import mmap
 import os
 import struct
 
+from vnpu.wire import heap
 from vnpu.wire.documents import Document
 from vnpu.wire.window import MAX_DMA_SIZE
 
@@ -14,15 +15,10 @@ QUEUE_SIZE = 8 << 20  # Pinned while its client is connected.
 _FIRST_IOVA = 1 << 32  # Above the addresses that are set aside for interrupts.
 _MADV_COLLAPSE = 25  # Linux 6.1.
 _HUGE_PAGE = 2 << 20
-_MAP_FIXED = 0x10
 
 # From <linux/vfio.h>.
 _MAP_DMA, _UNMAP_DMA, _READ_WRITE = 0x3B71, 0x3B72, 0b11
 _MAP, _UNMAP = struct.Struct("IIQQQ"), struct.Struct("IIQQ")
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
-_libc.mmap.restype = ctypes.c_size_t
 
 
 class DmaSpace:
@@ -36,9 +32,8 @@ class DmaSpace:
         with mmap.mmap(-1, QUEUE_SIZE + _HUGE_PAGE, mmap.MAP_PRIVATE) as room:
             # QEMU sends a message for each page, so huge ones are asked for. Those need an aligned address.
             start = ctypes.addressof(ctypes.c_char.from_buffer(room))
-            gap, access = -start % _HUGE_PAGE, mmap.PROT_READ | mmap.PROT_WRITE
-            if _libc.mmap(start + gap, QUEUE_SIZE, access, mmap.MAP_SHARED | _MAP_FIXED, memory, 0) != start + gap:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            gap = -start % _HUGE_PAGE
+            heap.map_file(QUEUE_SIZE, heap.READ_WRITE, mmap.MAP_SHARED, memory, at=start + gap)
             with contextlib.suppress(OSError):
                 room.madvise(_MADV_COLLAPSE, gap, QUEUE_SIZE)
             request = _MAP.pack(_MAP.size, _READ_WRITE, start + gap, _iova(queue), QUEUE_SIZE)

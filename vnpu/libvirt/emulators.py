@@ -5,12 +5,14 @@ import os
 import re
 
 from vnpu.linux import tools
+from vnpu.linux.threads import as_they_end
 from vnpu.types.errors import VnpuError
 from vnpu.types.host import Emulator
 
 FIRST_WITH_VFIO_USER = (10, 1, 1)
 _RED_HAT = "/usr/libexec/qemu-kvm"
 _TIMEOUT = 30
+_ASKS = "-version", "-device help"  # Side by side, since QEMU is slow to load.
 
 
 def default_for(arch: str) -> str | None:
@@ -21,10 +23,10 @@ def default_for(arch: str) -> str | None:
 
 @functools.cache
 def probe(path: str) -> Emulator:
+    asks = {ask: functools.partial(tools.run, path, *ask.split(), timeout=_TIMEOUT) for ask in _ASKS}
     try:
-        version, listing = (
-            tools.run(path, *ask, timeout=_TIMEOUT).stdout for ask in (["-version"], ["-device", "help"])
-        )
+        answers = {ask: outcome().stdout for ask, outcome in as_they_end(asks)}
+        version, listing = map(answers.__getitem__, _ASKS)
     except (VnpuError, OSError):
         return Emulator(path)
     found, devices = re.search(r"version (\d+)\.(\d+)\.(\d+)", version), re.findall(r'name "(.+?)"', listing)

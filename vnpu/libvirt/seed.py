@@ -3,10 +3,10 @@
 import base64
 import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from vnpu.linux import tools
+from vnpu.types.frozen import frozen
 from vnpu.types.spec import CloudInit
 from vnpu.types.vm_files import INSTALL_PACKAGE
 from vnpu.wire.documents import Document
@@ -29,7 +29,7 @@ systemctl start vnpu-agent.service
 """
 
 
-@dataclass(frozen=True)
+@frozen
 class Seed:
     name: str
     uuid: str

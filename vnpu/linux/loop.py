@@ -17,6 +17,7 @@ def _number(source: Readable) -> int:
 class Loop:
     def __init__(self) -> None:
         self._poll = select.poll()
+        self.poll = self._poll.poll  # For one that cannot spare the microseconds of `wait`.
         self._callbacks: dict[int, Callable[[], object]] = {}
 
     def watch(self, source: Readable, callback: Callable[[], object]) -> None:

@@ -15,6 +15,7 @@ from vnpu.types.errors import NotReady
 OUTPUT = "/output"  # Where a worker sees the one folder of the host's that it may write.
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _CPU_FACTS = ("/sys/devices/system/cpu", "/proc/cpuinfo")  # ONNX Runtime picks its kernels by these.
+_HUGE_PAGE_FACTS = "/sys/kernel/mm/transparent_hugepage"  # glibc asks for none unless it can read these.
 _NAMESPACES = ("--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try")
 _SCRATCH_SIZE = 64 << 20
 _OPT_OUT = "or create the card with --no-sandbox if you trust every model that it will run"
@@ -29,7 +30,7 @@ def wrap(
 ) -> list[str]:
     """With an engine's own `files` and device `nodes`. A vendor's libraries also expect /proc and /tmp."""
     python = {sys.prefix, sys.base_prefix, site.getusersitepackages(), str(PACKAGE_FOLDER)}
-    mounted = (*_SYSTEM, *_CPU_FACTS, *sorted(python), *files)
+    mounted = (*_SYSTEM, *_CPU_FACTS, _HUGE_PAGE_FACTS, *sorted(python), *files)
     arguments = [tools.require("bwrap"), *_NAMESPACES, "--cap-drop", "ALL"]
     # In a user namespace, root could not enter another user's home to mount what lies there.
     if not machine.is_root() or all(machine.can_enter(Path(path), 0, 0) for path in mounted):

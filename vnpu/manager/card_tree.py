@@ -2,17 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from vnpu.libvirt import domains
 from vnpu.manager import reports, vm_reports
 from vnpu.manager.core import Manager
 from vnpu.types.codec import Sparse
+from vnpu.types.frozen import frozen
 from vnpu.types.records import Vm, key_of, name_of
 from vnpu.types.reports import GuestSlice, SliceReport
 
 
-@dataclass(frozen=True)
+@frozen
 class Branch(Sparse):
     kind: str
     name: str

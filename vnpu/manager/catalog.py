@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,14 @@ from vnpu.planner.ownership import vm_of
 from vnpu.types import vm_files
 from vnpu.types.catalog import DiskImage, Flavor, Keypair
 from vnpu.types.errors import BadInput, NotFound
+from vnpu.types.frozen import frozen
 from vnpu.types.host import Host
 from vnpu.types.plan import Plan, Resource
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class FlavorReport:
     name: str
     vcpus: int
@@ -34,7 +35,7 @@ class FlavorReport:
     description: str | None
 
 
-@dataclass(frozen=True)
+@frozen
 class ImageReport:
     name: str
     disk: int

@@ -7,12 +7,13 @@ import functools
 import logging
 import typing
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from vnpu.libvirt.guest_agent import Guest
 from vnpu.linux.threads import as_they_end
 from vnpu.types.errors import ProtocolError, VnpuError
+from vnpu.types.frozen import frozen
 from vnpu.types.records import Vm
 from vnpu.types.reports import ContainerReport, SliceReport
 from vnpu.types.transports import TRANSPORTS
@@ -25,7 +26,7 @@ _MOST_ROWS, _LONGEST_TEXT = 1000, 300
 R = TypeVar("R")
 
 
-@dataclass(frozen=True)
+@frozen
 class GuestCard:
     name: str
     address: str | None = None
@@ -39,7 +40,7 @@ class GuestCard:
     protocol: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class GuestCut:
     name: str
     card: str | None = None
@@ -51,7 +52,7 @@ class GuestCut:
     memory: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class GuestReport:
     name: str
     health: str

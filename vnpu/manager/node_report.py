@@ -1,17 +1,16 @@
 """The host's topology, with what is claimed. The fields are public."""
 
-from dataclasses import dataclass
-
 from vnpu.allocation.claims import Claims
 from vnpu.allocation.inventory import Inventory
 from vnpu.manager import reports
 from vnpu.manager.core import Manager
+from vnpu.types.frozen import frozen
 from vnpu.types.placement import Cpus
 from vnpu.types.reports import CardReport
 from vnpu.types.topology import Cache, Node, PagePool
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeReport:
     cpus: Cpus
     free_cpus: list[int]
@@ -21,13 +20,13 @@ class NodeReport:
     huge_pages: list[PagePool]
 
 
-@dataclass(frozen=True)
+@frozen
 class CpuClaim:
     owner: str
     cpus: list[int]
 
 
-@dataclass(frozen=True)
+@frozen
 class HostReport:
     arch: str
     cpus: Cpus

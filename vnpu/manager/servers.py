@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from vnpu import planner
 from vnpu.libvirt import domains
@@ -12,6 +12,7 @@ from vnpu.manager.core import Manager
 from vnpu.planner.ownership import vm_of
 from vnpu.types.catalog import DiskImage, Flavor, Keypair
 from vnpu.types.errors import BadInput
+from vnpu.types.frozen import frozen
 from vnpu.types.host import Host
 from vnpu.types.plan import Plan, Resource, State
 from vnpu.types.records import Vm, key_of, missing
@@ -25,7 +26,7 @@ _UNSETTLED = {State.CREATING: "BUILD", State.MARKED: "DELETING", State.DELETING:
 _STATUSES = {"shut off": "SHUTOFF", "paused": "PAUSED", "pmsuspended": "SUSPENDED", "crashed": "ERROR"}
 
 
-@dataclass(frozen=True)
+@frozen
 class ServerOrder:
     """It travels between hosts, so a field may be added only with a default."""
 
@@ -38,7 +39,7 @@ class ServerOrder:
     wait: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class ServerReport:
     """Its fields are public."""
 

@@ -1,7 +1,6 @@
 """VMs and containers as they stand. The fields are public."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 from vnpu.containers import podman
@@ -10,12 +9,13 @@ from vnpu.libvirt.guest_agent import Guest
 from vnpu.manager import guest_reports, lifecycle, reports
 from vnpu.manager.core import Manager
 from vnpu.manager.guest_reports import GuestReport
+from vnpu.types.frozen import frozen
 from vnpu.types.plan import Resource
 from vnpu.types.records import Container, Vm, key_of, name_of
 from vnpu.types.reports import ContainerReport
 
 
-@dataclass(frozen=True)
+@frozen
 class VmReport:
     name: str
     uuid: str
@@ -24,7 +24,7 @@ class VmReport:
     slices: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class VmDetails(VmReport):
     """With what `virsh dominfo` shows."""
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from vnpu.containers import podman
@@ -12,6 +11,7 @@ from vnpu.libvirt.steps import KeepFiles
 from vnpu.planner.ownership import vm_of
 from vnpu.types.catalog import DiskImage
 from vnpu.types.errors import VnpuError
+from vnpu.types.frozen import frozen
 from vnpu.types.plan import Resource, State
 from vnpu.types.records import Container, Storage, Vm
 from vnpu.types.storage import StorageInfo
@@ -45,7 +45,7 @@ def of(resources: Iterable[Resource]) -> dict[str, StorageInfo]:
     return found
 
 
-@dataclass(frozen=True)
+@frozen
 class StorageReport:
     name: str
     spec: str | None

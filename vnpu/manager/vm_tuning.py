@@ -1,7 +1,7 @@
 """Changing any domain's slices, pins and sizes, and auditing it."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Concatenate, ParamSpec
 
 from vnpu.allocation.claims import Claims
@@ -16,6 +16,7 @@ from vnpu.planner import audit, vm_changes
 from vnpu.planner.audit import unmendable
 from vnpu.types.domain import Domain
 from vnpu.types.errors import VnpuError
+from vnpu.types.frozen import frozen
 from vnpu.types.host import Host
 from vnpu.types.placement import Cpus
 from vnpu.types.plan import Plan
@@ -26,7 +27,7 @@ from vnpu.types.spec import Spec, VmSpec
 P = ParamSpec("P")
 
 
-@dataclass(frozen=True)
+@frozen
 class Audit(Outcome):
     findings: tuple[Finding, ...] = ()
 

@@ -3,12 +3,13 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from vnpu.monitor.figures import Figures, Period, SliceFigures
 from vnpu.types.alerts import BUILT_IN, AlertRule, matches
 from vnpu.types.codec import to_plain
+from vnpu.types.frozen import frozen
 
 Key = tuple[str, str | None, str | None, str | None]
 
@@ -17,7 +18,7 @@ def in_force(users_rules: Iterable[AlertRule]) -> list[AlertRule]:
     return [rule for rule in (BUILT_IN | {rule.name: rule for rule in users_rules}).values() if rule.enabled]
 
 
-@dataclass(frozen=True)
+@frozen
 class Alert:
     alert: str
     state: str

@@ -11,6 +11,7 @@ from typing import Any
 from vnpu.monitor import measures
 from vnpu.monitor.sampler import Sample, Totals
 from vnpu.types.codec import Sparse
+from vnpu.types.frozen import frozen
 from vnpu.types.records import LEASE_SEPARATOR
 from vnpu.types.reports import CardReport
 
@@ -72,14 +73,14 @@ class CardFigures(Figures):
     power_watts: float | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class HostFigures(Sparse):
     memory: int
     memory_used: int
     cpu_utilization: float | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Period:
     time: float
     seconds: float

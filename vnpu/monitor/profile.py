@@ -17,6 +17,7 @@ from vnpu.monitor.recording import Operator, Recording, record
 from vnpu.monitor.sampler import Sampler
 from vnpu.types.codec import Extensible, to_plain
 from vnpu.types.errors import BadInput
+from vnpu.types.frozen import frozen
 from vnpu.types.records import LEASE_SEPARATOR, Card
 from vnpu.wire.documents import Document
 
@@ -86,7 +87,7 @@ class HotOperator:
     percent: float = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Summary(Extensible):
     """Its times leave out the waits for a turn, which are given by themselves."""
 

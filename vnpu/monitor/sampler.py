@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from vnpu.manager.core import Manager
 from vnpu.manager.target import Target
 from vnpu.types.codec import from_plain
 from vnpu.types.errors import VnpuError
+from vnpu.types.frozen import frozen
 from vnpu.types.reports import CardReport, SliceReport
 from vnpu.wire import control
 
@@ -23,7 +24,7 @@ _CACHE_LASTS = 5.0  # sysfs, libvirt and vendors' tools are slow, so they are as
 _MOST_SAMPLES = 120
 
 
-@dataclass(frozen=True)
+@frozen
 class Totals:
     """What a card or slice has done so far. A new `id` starts from nothing."""
 
@@ -47,7 +48,7 @@ class Totals:
     last_failure: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class CardTotals:
     card: Totals
     slices: dict[str, Totals]

@@ -7,8 +7,8 @@ outputs = InferenceSession("model.onnx").run(None, {"x": x})
 
 from vnpu.runtime.query import slice_info
 from vnpu.runtime.replica import DeviceTensor
-from vnpu.runtime.session import InferenceSession, ModelMetadata, NodeArg
+from vnpu.runtime.session import InferenceSession, ModelMetadata, NodeArg, RunOptions
 from vnpu.types.errors import BadInput, DoesNotFit, NotFound, NotReady, VnpuError
 
-__all__ = ["DeviceTensor", "InferenceSession", "ModelMetadata", "NodeArg", "slice_info"]
+__all__ = ["DeviceTensor", "InferenceSession", "ModelMetadata", "NodeArg", "RunOptions", "slice_info"]
 __all__ += ["BadInput", "DoesNotFit", "NotFound", "NotReady", "VnpuError"]

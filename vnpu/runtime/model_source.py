@@ -1,75 +1,76 @@
-"""A model's bytes, kept within reach so that they can be sent again after a worker restarts."""
+"""A model and its options, kept within reach so that it can be sent again after a worker restarts."""
 
 from __future__ import annotations
 
+import copy
 import os
-import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from vnpu.runtime import weights
+from vnpu.runtime.model_file import ModelFile
+from vnpu.runtime.weights import Detached, Extent
 from vnpu.types.errors import BadInput
 from vnpu.wire.documents import Document
 
-# How protobuf writes the entry that names a tensor's external file: the key, then the value's length.
-_LOCATION = re.compile(rb"\x0a\x08location\x12([\x00-\x7f]|[\x80-\xff][\x00-\x7f])")
 
-
-class _OpenFile:
-    """Held open, so that the file may be deleted or replaced while the session lives."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file = path.open("rb", buffering=0)
-        self._stamp = self._current_stamp()
-
-    def read(self) -> bytes:
-        if self._current_stamp() != self._stamp:
-            raise BadInput(f"{self._path} has changed since it was loaded. Make a new InferenceSession.")
-        # A descriptor of its own, since forked processes share the position of the first.
-        return Path(f"/proc/self/fd/{self._file.fileno()}").read_bytes()
-
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
-
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+class LoadOptions(NamedTuple):
+    settings: Mapping[str, Any] = {}  # Fields of the request.
+    initializers: Mapping[str, bytes] = {}  # TensorProtos that replace the model's own.
+    files: Mapping[str, memoryview] = {}  # External data, by its location.
+    folder: Path | None = None  # Of the other external data, if not the model's.
 
 
 class ModelSource:
-    def __init__(self, path_or_bytes: str | bytes | os.PathLike[str], optimization: int | None) -> None:
-        self._optimization = optimization
-        self._model: bytes | _OpenFile
-        self._external: dict[str, _OpenFile] = {}
+    def __init__(self, path_or_bytes: str | bytes | os.PathLike[str], options: LoadOptions) -> None:
+        self._options = options
+        self._external: dict[str, ModelFile] = {}
+        self._cut: Callable[[Detached], Detached] = lambda whole: whole
+        self._model: bytes | ModelFile
         if isinstance(path_or_bytes, (bytes, bytearray, memoryview)):
-            self._model = bytes(path_or_bytes)
-            return
-        path = Path(path_or_bytes)
-        try:
-            self._model = _OpenFile(path)
-            for name in _external_names(self._model.read()):
-                # As in ONNX Runtime, a model may name only files within its own folder.
-                inside = not os.path.isabs(name) and ".." not in Path(name).parts
-                if inside and os.path.isfile(path.parent / name):
-                    self._external[name] = _OpenFile(path.parent / name)
-        except OSError as error:
-            raise BadInput(f"Cannot read the model {error.filename}: {error.strerror}.").caused_by(
-                "NoSuchFile"
-            ) from error
+            self._model, self._folder, name = bytes(path_or_bytes), options.folder, None
+        else:
+            path = Path(path_or_bytes)
+            self._folder, name = (options.folder or path.parent).absolute(), path.name
+            try:
+                self._model = ModelFile(path)
+            except OSError as error:
+                raise BadInput(f"Cannot read the model {path}: {error.strerror}.").caused_by("NoSuchFile") from error
+        self.request: Document = {"op": "load", "name": name, **options.settings}
 
-    @property
-    def request(self) -> Document:
-        return {"op": "load", "external": list(self._external), "optimization": self._optimization}
+    def read(self) -> Detached:
+        found = {location: Extent(data) for location, data in self._options.files.items()}
 
-    def read(self) -> list[memoryview]:
-        """The model, then each of its external files."""
-        model = self._model if isinstance(self._model, bytes) else self._model.read()
-        return [memoryview(model), *(memoryview(file.read()) for file in self._external.values())]
+        def find(location: str) -> Extent:
+            if location not in found:
+                file = self._external_file(location)
+                found[location] = Extent(file.view(), file, is_external=True)
+            return found[location]
+
+        model = self._model
+        whole = Extent(memoryview(model)) if isinstance(model, bytes) else Extent(model.view(), model)
+        return self._cut(weights.detach(whole, find, self._options.initializers))
+
+    def stage(self, cut: Callable[[Detached], Detached]) -> ModelSource:
+        part = copy.copy(self)
+        part._cut = cut
+        return part
+
+    def _external_file(self, location: str) -> ModelFile:
+        if location not in self._external:
+            if self._folder is None:
+                raise _cannot_load(f"its weights are in the file '{location}'. Give the model's path, not its bytes")
+            if os.path.isabs(location) or ".." in Path(location).parts or "\0" in location:  # As in ONNX Runtime.
+                raise _cannot_load(f"its external data '{location}' is outside its folder. Move that there")
+            if not os.path.isfile(self._folder / location):
+                raise _cannot_load(f"its external data {self._folder / location} is missing. Copy that file too")
+            try:
+                self._external[location] = ModelFile(self._folder / location)
+            except OSError as error:
+                raise _cannot_load(f"{error.filename}: {error.strerror}") from error
+        return self._external[location]
 
 
-def _external_names(model: bytes) -> set[str]:
-    names = set()
-    for match in _LOCATION.finditer(model):
-        length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(match[1]))
-        names.add(model[match.end() : match.end() + length].decode(errors="replace"))
-    return names
+def _cannot_load(reason: str) -> Exception:
+    return BadInput(f"The model cannot be loaded: {reason}.").caused_by("Fail")

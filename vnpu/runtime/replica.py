@@ -6,15 +6,21 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vnpu.runtime.connection import Connection
+import numpy as np
+
+from vnpu.runtime import loading
+from vnpu.runtime.connection import Connection, Dropped
+from vnpu.runtime.heap import Heap
+from vnpu.runtime.model_file import ModelFile
 from vnpu.runtime.model_source import ModelSource
 from vnpu.types.errors import DoesNotFit, NotFound, VnpuError
 from vnpu.wire import documents, tensors, values
 from vnpu.wire.documents import Document
+from vnpu.wire.heap import LARGE, STAGING_SIZE
 
 _NOTHING = memoryview(b"")
 _replicas: weakref.WeakSet[Replica] = weakref.WeakSet()
@@ -26,9 +32,10 @@ class DeviceTensor:
     It is freed when it is dropped, and is lost if the session is closed or its worker ends.
     """
 
-    def __init__(self, replica: Replica, connection: Connection, handle: int, shape: Sequence[int]) -> None:
-        self._replica, self._connection, self._handle = replica, connection, handle
-        self.shape = tuple(shape)
+    def __init__(self, replica: Replica, connection: Connection, description: Document) -> None:
+        self._replica, self._connection, self._handle = replica, connection, description["handle"]
+        self.shape: tuple[int, ...] = tuple(description["shape"])
+        self._dtype: str | None = description.get("dtype")
 
     def numpy(self) -> tensors.Tensor:
         """A copy, in this process."""
@@ -42,15 +49,18 @@ class DeviceTensor:
 class Replica:
     def __init__(self, socket: Path, source: ModelSource) -> None:
         self.socket, self.source = socket, source
-        self.lock = threading.RLock()
+        self.lock = threading.RLock()  # Held to connect, to load and to send, but not to wait for a call.
         self.connection: Connection | None = None
         self.description: Document = {}
         self.is_gone = False
+        self._loaded: ModelSource | None = None
+        self._mapped: list[ModelFile] = []
+        self._wants_heap = False
         _replicas.add(self)
 
     def load(self) -> Connection:
         """On the connection that it has, if that lives, so that its tensors stay."""
-        parts, before = self.source.read(), self.connection
+        before = self.connection
         if self.connection is None or not self.connection.alive():
             self.close()
             try:
@@ -60,7 +70,7 @@ class Replica:
                 raise
             self.is_gone = False
         try:
-            self.description, _ = self._call(self.connection, self.source.request, parts)
+            self._load(self.connection, self.description.get("model") if self._loaded is self.source else None)
         except BaseException:
             if self.connection is not before:
                 self.close()
@@ -69,34 +79,66 @@ class Replica:
 
     def call(self, request: Document) -> tuple[Document, list[bytearray]]:
         with self.lock:
-            return self._call(self._connected(), request, ())
+            reply, parts = self._connected().call(request)
+        return documents.checked(reply), parts
 
-    def exchange(self, request: Document, feed: Mapping[str, Any]) -> list[Any]:
+    def exchange(self, request: Document, feed: Mapping[str, Any], run_options: object = None) -> list[Any]:
         """Send `feed` as the request's inputs, and return its outputs."""
-        with self.lock:
-            connection, descriptions, parts = self._connected(), [], []
-            for name, value in feed.items():
-                if not isinstance(value, DeviceTensor):
-                    description, part = values.pack(name, value)
-                elif value._connection is connection:
-                    description, part = {"name": name, "handle": value._handle}, _NOTHING
-                else:
-                    raise NotFound(
-                        f"The tensor for '{name}' is not on this slice: its worker has ended, its session was "
-                        "closed, or it is another's. Upload it again."
-                    )
-                descriptions.append(description)
-                parts.append(part)
-            reply, data = self._call(connection, {**request, "inputs": descriptions}, parts)
-            if "load_again" in reply:  # For `vnpu profile`. If that fails, the slice keeps the model that it has.
-                with contextlib.suppress(VnpuError, OSError, MemoryError):
-                    self._call(connection, {**self.source.request, "again": True}, self.source.read())
-        return [
-            DeviceTensor(self, connection, row["handle"], row["shape"])
-            if "handle" in row
-            else tensors.with_true_type(values.unpack(row, part), row["dtype"])
-            for row, part in zip(reply["outputs"], data, strict=True)
-        ]
+        try:
+            connection, reply, parts, has_freed = self._exchange(request, feed, run_options)
+            if has_freed and reply.get("status") == DoesNotFit.exit_status:  # Its parts came before that room was made.
+                connection, reply, parts, _ = self._exchange(request, feed, run_options)
+        except Dropped:
+            connection, reply, parts, _ = self._exchange(request, feed, run_options)
+        return self._outputs(connection, request, reply, parts)
+
+    def repeat(self, names: list[str], feed: Mapping[str, Any], run_options: object) -> list[Any] | None:
+        """The short way, for a call like the last. None if it is not that, and nothing has been done."""
+        connection = self.connection
+        if connection is None or (routine := connection.routine) is None or connection.unwanted:
+            return None
+        if names != routine.document["outputs"] or [*feed] != routine.request.names:
+            return None
+        for file in self._mapped:
+            file.check()
+        if (heap := connection.heap) and (heap.returned or not heap.staging_lock.acquire(False)):
+            return None
+        try:
+            with self.lock:
+                ticket = connection.send_again(routine, feed.values())
+            if ticket is None:
+                return None
+            if (outputs := connection.wait_again(routine)) is not None:
+                return outputs
+            reply, parts = connection.wait(ticket, run_options)
+        except Dropped:
+            return None
+        except BaseException:
+            connection.close()
+            raise
+        finally:
+            if heap:
+                heap.staging_lock.release()
+        return self._outputs(connection, routine.document, reply, parts)
+
+    def _outputs(self, connection: Connection, request: Document, reply: Document, parts: list[Any]) -> list[Any]:
+        if "load_again" in documents.checked(reply):  # For `vnpu profile`. If that fails, the slice keeps its model.
+            with self.lock, contextlib.suppress(VnpuError, OSError, MemoryError):
+                self._load(connection, None, again=True)
+        outputs: list[Any] = []
+        for row, part in zip(reply["outputs"], parts, strict=True):
+            if "handle" in row:
+                outputs.append(DeviceTensor(self, connection, row))
+                self._wants_heap |= "keep_large" in request
+                continue
+            if "into" in row:
+                outputs.append(request["into"][row["name"]])
+                continue
+            if "at" not in row:
+                self._wants_heap |= len(part) >= LARGE
+                part = values.unpack(row, part)
+            outputs.append(tensors.with_true_type(part, row["dtype"]) if row["dtype"] in tensors.EXTENDED else part)
+        return outputs
 
     def close(self) -> None:
         connection, self.connection = self.connection, None
@@ -106,22 +148,67 @@ class Replica:
     def __del__(self) -> None:
         self.close()
 
+    def _load(self, connection: Connection, same_as: str | None, **more: object) -> None:
+        self._make_room(connection)
+        description, mapped = loading.load(connection, self.source, same_as, **more)
+        self._mapped = mapped or (self._mapped if self._loaded is self.source else [])
+        self.description, self._loaded = description, self.source
+
+    def _make_room(self, connection: Connection) -> None:
+        if freed := _let_go(connection):
+            connection.call({"op": "move", "inputs": [], **freed})
+
     def _connected(self) -> Connection:
         return self.connection if self.connection is not None and self.connection.alive() else self.load()
 
-    def _call(
-        self, connection: Connection, request: Document, parts: Sequence[memoryview]
-    ) -> tuple[Document, list[bytearray]]:
-        # One at a time, since another thread's collector may be adding to them.
-        freed = [connection.unwanted.pop() for _ in range(len(connection.unwanted))]
+    def _exchange(
+        self, request: Document, feed: Mapping[str, Any], run_options: object
+    ) -> tuple[Connection, Document, list[Any], bool]:
+        staging = None
         try:
-            reply, reply_parts = connection.call({**request, "free": freed} if freed else request, parts)
-            if freed and reply.get("status") == DoesNotFit.exit_status:  # Its parts came before that room was made.
-                reply, reply_parts = connection.call(request, parts)
-        except BaseException:
-            self.close()  # Else the next call could be handed this one's reply.
-            raise
-        return documents.checked(reply), reply_parts
+            with self.lock:
+                connection = self._connected()
+                for file in self._mapped:
+                    file.check()
+                if self._wants_heap and connection.heap is None and connection.is_near:
+                    _share_heap(connection, self.description.get("memory", 0))
+                # What the slice keeps must not lie where this process can change it.
+                heap = connection.heap if request["op"] == "run" else None
+                if heap is not None and heap.staging_lock.acquire(False):
+                    staging = heap.staging_lock
+                inputs, parts = self._described(connection, feed, heap, 0 if staging else STAGING_SIZE)
+                request = {**request, "inputs": inputs}
+                if "into" in request:
+                    request["into"] = {name: _handle(connection, name, own) for name, own in request["into"].items()}
+                request |= (freed := _let_go(connection))
+                ticket = connection.send(request, parts)
+            reply, outputs = connection.wait(ticket, run_options)
+        finally:
+            if staging:
+                staging.release()
+        connection.learn(request, parts, reply)
+        return connection, reply, outputs, bool(freed)
+
+    def _described(
+        self, connection: Connection, feed: Mapping[str, Any], heap: Heap | None, staged: int
+    ) -> tuple[list[Document], list[Any]]:
+        descriptions, parts = [], []
+        for name, value in feed.items():
+            description, part = None, _NOTHING
+            if isinstance(value, DeviceTensor):
+                description = {"name": name, "handle": _handle(connection, name, value)}
+            elif isinstance(value, np.ndarray) and value.nbytes >= LARGE and value.dtype in tensors.STANDARD:
+                self._wants_heap = True
+                at = heap and heap.place_of(value)
+                if heap and at is None and (end := heap.stage(value, staged)):
+                    at, staged = staged, end
+                if at is not None:
+                    description = {"name": name, "dtype": tensors.STANDARD[value.dtype], "shape": value.shape, "at": at}
+            if description is None:
+                description, part = values.pack(name, value)
+            descriptions.append(description)
+            parts.append(part)
+        return descriptions, parts
 
 
 def home_of(feed: Mapping[str, Any]) -> Replica | None:
@@ -129,10 +216,38 @@ def home_of(feed: Mapping[str, Any]) -> Replica | None:
     return next((value._replica for value in feed.values() if isinstance(value, DeviceTensor)), None)
 
 
+def _handle(connection: Connection, name: str, tensor: DeviceTensor) -> int:
+    if tensor._connection is not connection:
+        raise NotFound(
+            f"The tensor for '{name}' is not on this slice: its worker has ended, its session was "
+            "closed, or it is another's. Upload it again."
+        )
+    return int(tensor._handle)
+
+
+def _let_go(connection: Connection) -> Document:
+    """The fields of a request that free what has been dropped since the last."""
+    freed = {}
+    for key, dropped in (("free", connection.unwanted), ("returned", connection.heap and connection.heap.returned)):
+        if dropped:  # One at a time, since another thread's collector may be adding to them.
+            freed[key] = [dropped.pop() for _ in range(len(dropped))]
+    return freed
+
+
+def _share_heap(connection: Connection, memory: int) -> None:
+    """With room for a call that fills the slice, and for as much again that is lent."""
+    connection.is_near = False
+    with contextlib.suppress(OSError):  # A limit on this process's files or address space.
+        heap = Heap(STAGING_SIZE + 2 * (memory - memory % LARGE) + LARGE)
+        if "error" not in connection.call({"op": "share", "descriptors": 1}, (), [heap.descriptor])[0]:
+            connection.heap, connection.is_near = heap, True
+
+
 def _leave_connections_to_parent() -> None:
     for replica in _replicas:
-        replica.lock = threading.RLock()
-        replica.close()
+        connection, replica.connection, replica.lock = replica.connection, None, threading.RLock()
+        if connection is not None:
+            connection.leave_to_parent()
 
 
 os.register_at_fork(after_in_child=_leave_connections_to_parent)

@@ -7,14 +7,16 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vnpu.runtime.connection import find_slices
-from vnpu.runtime.model_source import ModelSource
+from vnpu.runtime.model_source import LoadOptions, ModelSource
+from vnpu.runtime.pipeline import Pipeline
 from vnpu.runtime.replica import DeviceTensor, Replica, home_of
-from vnpu.types.errors import BadInput, NotFound, VnpuError
+from vnpu.types.errors import CANCELLED, BadInput, DoesNotFit, NotFound, VnpuError
 from vnpu.wire.documents import Document
 
 _NUMPY_NAMES = {"float": "float32", "string": "object"}
@@ -38,12 +40,20 @@ class ModelMetadata(NamedTuple):
     custom_metadata_map: dict[str, str]
 
 
+@dataclass
+class RunOptions:
+    """Set `terminate` from another thread, to cancel the calls that were given this."""
+
+    terminate: bool = False
+
+
 class InferenceSession:
     """A model loaded on one slice or several. Threads may share it, and a forked child may go on using it.
 
     The slice's card decides how models run, so of `sess_options` only the graph optimization level counts,
-    and `providers`, `provider_options` and `run_options` have no effect. `slice` chooses among several
-    slices, by name or by the path of a socket. With a list, each call goes to the least busy.
+    and `providers` and `provider_options` have no effect. `slice` chooses among several slices, by name or by
+    the path of a socket. With a list, each call goes to the least busy. A model that does not fit on each is
+    cut into stages instead, as any is with `split=True`.
 
     Every error is a VnpuError, and leaves the session usable.
     """
@@ -56,16 +66,32 @@ class InferenceSession:
         provider_options: object = None,
         *,
         slice: str | Sequence[str] | None = None,
+        split: bool | None = None,
         **kwargs: object,
     ) -> None:
         level = getattr(sess_options, "graph_optimization_level", None)
-        self._optimization = None if level is None else int(level)
-        source = ModelSource(path_or_bytes, self._optimization)
-        self._replicas = [Replica(socket, source) for socket in find_slices(slice)]
+        own = LoadOptions({"optimization": None if level is None else int(level)})
+        self._load_options = sess_options if isinstance(sess_options, LoadOptions) else own
+        source = ModelSource(path_or_bytes, self._load_options)
+        sockets = find_slices(slice)
+        self._replicas = [Replica(socket, source) for socket in sockets]
         self._calls: list[Replica] = []  # Where each call under way is.
         self._turn = 0
-        for replica in self._replicas:
-            replica.load()
+        self._pipeline: Pipeline | None = None
+        split = {"0": False, "1": True}.get(os.environ.get("VNPU_SPLIT", "")) if split is None else split
+        split = split if len(sockets) > 1 else False
+        try:
+            for replica in () if split else self._replicas:
+                replica.load()
+        except DoesNotFit:
+            for replica in self._replicas:
+                replica.close()
+            if split is not None:
+                raise
+            split = True
+        if split:
+            self._pipeline = Pipeline(sockets, source)
+            self._replicas = self._pipeline.replicas
 
     def get_inputs(self) -> list[NodeArg]:
         return self._args("inputs")
@@ -92,12 +118,18 @@ class InferenceSession:
         *,
         keep: Iterable[str] = (),
     ) -> list[Any]:
-        """Compute the named outputs, or all of them for None. Those to `keep` come as DeviceTensors."""
+        """Compute the named outputs, or all of them for None. Those to `keep` come as DeviceTensors.
+
+        Setting `run_options.terminate` cancels the call.
+        """
+        names = list(output_names or ())
+        if not keep and (outputs := self._repeat(names, input_feed, run_options)) is not None:
+            return outputs
         feed = {
             name: value if isinstance(value, np.ndarray) else self._as_declared(name, value)
             for name, value in input_feed.items()
         }
-        return self._exchange({"op": "run", "outputs": list(output_names or ()), "keep": list(keep)}, feed)
+        return self._run({"op": "run", "outputs": names, "keep": list(keep)}, feed, run_options)
 
     def run_async(
         self,
@@ -112,7 +144,7 @@ class InferenceSession:
 
         def run() -> None:
             try:
-                outputs = self.run(output_names, feed)
+                outputs = self.run(output_names, feed, run_options)
             except Exception as error:
                 callback([], user_data, str(error))
             else:
@@ -128,7 +160,9 @@ class InferenceSession:
 
     def swap(self, path_or_bytes: str | bytes | os.PathLike[str]) -> None:
         """Replace the model, between two calls. Device tensors stay. If the new one cannot load, the old one stays."""
-        new, old = ModelSource(path_or_bytes, self._optimization), self._replicas[0].source
+        if self._pipeline is not None:
+            raise BadInput("A model that is split over several slices cannot be swapped. Make a new session.")
+        new, old = ModelSource(path_or_bytes, self._load_options), self._replicas[0].source
         with contextlib.ExitStack() as locks:
             for replica in self._replicas:
                 locks.enter_context(replica.lock)
@@ -149,20 +183,32 @@ class InferenceSession:
             with replica.lock:
                 replica.close()
 
-    def _exchange(self, request: Document, feed: Mapping[str, Any]) -> list[Any]:
+    def _repeat(self, names: list[str], feed: Mapping[str, Any], run_options: object) -> list[Any] | None:
+        if len(self._replicas) > 1 or self._pipeline or (run_options and getattr(run_options, "terminate", False)):
+            return None
+        return self._replicas[0].repeat(names, feed, run_options)
+
+    def _run(self, request: Document, feed: Mapping[str, Any], run_options: object) -> list[Any]:
+        if run_options is not None and getattr(run_options, "terminate", False):
+            raise BadInput(CANCELLED).caused_by("Fail")
+        if self._pipeline is not None:
+            return self._pipeline.exchange(request, feed, run_options)
         if len(self._replicas) == 1:
-            return self._replicas[0].exchange(request, feed)
+            return self._replicas[0].exchange(request, feed, run_options)
+        return self._on_least_busy(request, feed, run_options)
+
+    def _on_least_busy(self, request: Document, feed: Mapping[str, Any], run_options: object) -> list[Any]:
         home = home_of(feed)
         replica = home if home in self._replicas else self._least_busy()
         self._calls.append(replica)
         try:
-            return replica.exchange(request, feed)
+            return replica.exchange(request, feed, run_options)
         except NotFound:
             if home is not None or not self._can_do_without(replica):
                 raise
         finally:
             self._calls.remove(replica)
-        return self._exchange(request, feed)
+        return self._on_least_busy(request, feed, run_options)
 
     def _least_busy(self) -> Replica:
         """Equals take turns."""
@@ -174,7 +220,7 @@ class InferenceSession:
         return replica.is_gone and not all(other.is_gone for other in self._replicas)
 
     def _args(self, side: str) -> list[NodeArg]:
-        described = min(self._replicas, key=lambda replica: replica.is_gone).description.get(side, ())
+        described = (self._pipeline or min(self._replicas, key=lambda own: own.is_gone)).description.get(side, ())
         return [NodeArg(arg["name"], arg["type"], list(arg["shape"])) for arg in described]
 
     def _as_declared(self, name: str, value: Any) -> Any:

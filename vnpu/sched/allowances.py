@@ -3,18 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from vnpu.sched.policies import POLICIES, Family, Member, Terms, rule_of
 from vnpu.types.errors import BadInput
+from vnpu.types.frozen import frozen
 from vnpu.types.records import Slice
 from vnpu.types.units import WHOLE
 
 _LEAST = 1e-6  # For a weight or cap of 0, which a slice can have between two steps of a plan.
 
 
-@dataclass(frozen=True)
+@frozen
 class Node:
     name: str
     parent: str | None

@@ -3,13 +3,14 @@
 import os
 import re
 import resource
-from dataclasses import dataclass
 from pathlib import Path
+
+from vnpu.types.frozen import frozen
 
 _LIMITS = {name: getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
 
 
-@dataclass(frozen=True)
+@frozen
 class Conditions:
     umask: int
     nice: int

@@ -11,6 +11,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -183,11 +184,23 @@ class _Daemon:
         try:
             if outcome := self._outcome(manager, task, run):
                 run.clear_up()
+                task = self._with_usage(manager, task)
                 own = [key for key, resource in manager.ledger.resources().items() if resource.origin == task.origin]
                 manager.delete(own, missing_ok=True)
                 self._end(task, outcome)
         except (VnpuError, OSError) as error:
             self._say_why(task, f"It cannot give its slices back yet: {error}")
+
+    def _with_usage(self, manager: Manager, task: Task) -> Task:
+        """Stored before its slices go, since their counters go with them."""
+        used = {name: use for reading in manager.readings().values() for name, use in reading.slices.items()}
+        slices = tuple(
+            replace(held, busy_seconds=use.busy_seconds, peak_memory=use.peak_memory)
+            if (use := used.get(held.name))
+            else held
+            for held in task.slices
+        )
+        return self._store.change(task, slices=slices) or task
 
     def _outcome(self, manager: Manager, task: Task, run: Run) -> Outcome | None:
         if not run.has_begun and task.grace is None:

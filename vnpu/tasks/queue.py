@@ -16,13 +16,14 @@ too, so they drain until it fits. One that would not fit even with no task runni
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
 from vnpu import planner
 from vnpu.tasks import slices
 from vnpu.tasks.task import RUNNING, WAITING, Held, Task
 from vnpu.types.errors import BadInput, DoesNotFit, VnpuError
+from vnpu.types.frozen import frozen
 from vnpu.types.host import Host
 from vnpu.types.plan import Busy, Plan
 from vnpu.types.records import Slice, describe, key_of
@@ -31,13 +32,13 @@ from vnpu.types.spec import Spec
 MAX_WAIT = 60.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Start:
     task: Task  # As it is once it runs.
     spec: Spec  # Its slices, to be applied all or none.
 
 
-@dataclass(frozen=True)
+@frozen
 class Decision:
     starts: tuple[Start, ...]  # In order.
     waiting: tuple[Task, ...]  # Those whose `reason` or `overtaken` has changed. Keep them for the next call.

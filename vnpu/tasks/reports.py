@@ -1,12 +1,13 @@
 """A task as people and programs are told of it. The fields are public, and docs/tasks.md lists them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from vnpu.tasks.task import Held, Need, Task
+from vnpu.types.frozen import frozen
 from vnpu.types.units import percent
 
 
-@dataclass(frozen=True)
+@frozen
 class TaskReport:
     id: int
     name: str

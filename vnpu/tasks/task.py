@@ -1,8 +1,9 @@
 """What a task asks for, and what became of it. The store keeps these, so a field may be added only with a default."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from vnpu.tasks.conditions import Conditions
+from vnpu.types.frozen import frozen
 from vnpu.types.spec import Image, Volume
 from vnpu.types.units import WHOLE
 
@@ -11,7 +12,7 @@ STRATEGIES = ("pack", "spread")
 ORIGIN_PREFIX = "task/"  # A spec's origin is a name or an absolute path, so none begins like this.
 
 
-@dataclass(frozen=True)
+@frozen
 class Need:
     """One slice that a task needs."""
 
@@ -22,7 +23,7 @@ class Need:
     label: str = ""  # By which its program finds it. Without one, that is its place among the needs, from 0.
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     needs: tuple[Need, ...]
     command: tuple[str, ...] = ()
@@ -43,7 +44,7 @@ class Request:
         return [need.label or str(place) for place, need in enumerate(self.needs)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Held:
     """A slice that a task has or had. A real card may have given more than was asked."""
 
@@ -52,9 +53,11 @@ class Held:
     card: str
     share: int
     memory: int
+    busy_seconds: float | None = None  # These two are set as the task ends, if its card can tell.
+    peak_memory: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Task:
     """Times are in seconds: since the epoch, or on a simulation's clock."""
 

@@ -1,9 +1,11 @@
 """The rules that raise alerts, and who is told."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from fnmatch import fnmatchcase
 from typing import Any
+
+from vnpu.types.frozen import frozen
 
 # The numbers in a row of `vnpu top --json` that a rule can watch.
 FIGURES = (
@@ -20,7 +22,7 @@ def matches(patterns: Mapping[str, str], facts: Mapping[str, Any]) -> bool:
     return all(facts.get(key) is not None and fnmatchcase(facts[key], pattern) for key, pattern in patterns.items())
 
 
-@dataclass(frozen=True)
+@frozen
 class AlertRule:
     name: str
     figure: str | None = None
@@ -32,7 +34,7 @@ class AlertRule:
     enabled: bool = True
 
 
-@dataclass(frozen=True)
+@frozen
 class Receiver:
     command: tuple[str, ...] = ()
     webhook: str | None = None

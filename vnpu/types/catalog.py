@@ -1,12 +1,13 @@
 """What servers are made from. The ledger stores these, so a field may be added only with a default."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar
 
 from vnpu.types.errors import BadInput
+from vnpu.types.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Flavor:
     kind: ClassVar[str] = "flavor"
     name: str
@@ -17,7 +18,7 @@ class Flavor:
     description: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class DiskImage:
     kind: ClassVar[str] = "image"
     name: str
@@ -29,7 +30,7 @@ class DiskImage:
     firmware: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Keypair:
     kind: ClassVar[str] = "keypair"
     name: str

@@ -1,12 +1,13 @@
 """libvirt domains as data: what one says of itself, and what vnpu wants it to say."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from vnpu.types.frozen import frozen
 from vnpu.types.placement import Cell, Cpus, Placement
 from vnpu.types.records import Attachment
 
 
-@dataclass(frozen=True)
+@frozen
 class Facts:
     """What bears on placement, read from a domain's XML."""
 
@@ -66,7 +67,7 @@ class Facts:
         return shapes[0] == shapes[1] and (not self.nodeset or not other.nodeset or self.nodeset == other.nodeset)
 
 
-@dataclass(frozen=True)
+@frozen
 class Domain:
     name: str
     uuid: str
@@ -81,7 +82,7 @@ class Domain:
         return self.state != "shut off"
 
 
-@dataclass(frozen=True)
+@frozen
 class Device:
     slice: str
     card: str
@@ -91,7 +92,7 @@ class Device:
     managed: bool = False  # libvirt binds it to VFIO. Only for XML that is to be used without vnpu.
 
 
-@dataclass(frozen=True)
+@frozen
 class DomainConfig:
     """All that vnpu puts into a domain. None leaves a setting as it is. Steps store this."""
 

@@ -1,9 +1,10 @@
 """What a way of dividing cards must provide. A driver never touches a VM or a container."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Protocol
 
+from vnpu.types.frozen import frozen
 from vnpu.types.host import Host
 from vnpu.types.layout import Layout
 from vnpu.types.plan import Resource, Step
@@ -13,7 +14,7 @@ from vnpu.types.spec import SliceSpec
 from vnpu.types.topology import Topology
 
 
-@dataclass(frozen=True)
+@frozen
 class Reading:
     """A card's live state."""
 

@@ -1,9 +1,10 @@
 """What an emulated card can compute on: ONNX Runtime's execution providers, and what each needs."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NamedTuple
 
 from vnpu.types.errors import BadInput
+from vnpu.types.frozen import frozen
 from vnpu.types.platforms import PlatformDevice
 
 
@@ -27,7 +28,7 @@ PROVIDERS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Engine:
     name: str = "cpu"
     device: str | None = None  # The PCI address of the physical card beneath.
@@ -71,7 +72,7 @@ class Engine:
             raise BadInput(f"vnpu sets {self.provider.memory_option} to each slice's memory. Leave that option out.")
 
 
-@dataclass(frozen=True)
+@frozen
 class CardSettings:
     """What a card's supervisor is told."""
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+CANCELLED = "Exiting due to terminate flag being set to true."  # ONNX Runtime's words, which programs look for.
+
 
 class VnpuError(Exception):
     """The operation failed and changed nothing. The message gives the cause and the fix."""

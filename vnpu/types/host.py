@@ -1,10 +1,11 @@
 """A frozen snapshot of a machine, which is all that the planner sees of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, NamedTuple
 
 from vnpu.types.domain import Domain
+from vnpu.types.frozen import frozen
 from vnpu.types.layout import Layout
 from vnpu.types.plan import Drift, Resource
 from vnpu.types.records import Card
@@ -25,7 +26,7 @@ class Emulator(NamedTuple):
     lacks_ivshmem: bool = False  # Red Hat's does.
 
 
-@dataclass(frozen=True)
+@frozen
 class Hypervisor:
     uri: str
     kvm: bool
@@ -43,7 +44,7 @@ class Hypervisor:
         return next((domain for domain in self.domains if name_or_uuid in (domain.name, domain.uuid)), None)
 
 
-@dataclass(frozen=True)
+@frozen
 class Host:
     layout: Layout
     drivers: Mapping[str, "Driver"]

@@ -1,11 +1,12 @@
 """Where things live. Two state folders share nothing but the cache."""
 
 import hashlib
-from dataclasses import dataclass
 from pathlib import Path
 
+from vnpu.types.frozen import frozen
 
-@dataclass(frozen=True)
+
+@frozen
 class Layout:
     state: Path
     id: str  # Short, and made from the state folder's path.

@@ -1,11 +1,12 @@
 """What a real card says that it can be cut into."""
 
 import re
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from vnpu.types.frozen import frozen
 
-@dataclass(frozen=True)
+
+@frozen
 class Video:
     """Counts of a card's engines for video and images."""
 

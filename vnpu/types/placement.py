@@ -1,11 +1,11 @@
 """Where a VM runs. The ledger stores these, so a field may be added only with a default."""
 
-from dataclasses import dataclass
+from vnpu.types.frozen import frozen
 
 Cpus = tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Cell:
     """One of a guest's NUMA nodes."""
 
@@ -16,7 +16,7 @@ class Cell:
     pool: Cpus = ()  # Where those of its vCPUs run that have no pin.
 
 
-@dataclass(frozen=True)
+@frozen
 class Placement:
     cells: tuple[Cell, ...]
     pins: tuple[Cpus, ...]  # For each vCPU up to the maximum. Empty if it floats.

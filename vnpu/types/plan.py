@@ -1,11 +1,12 @@
 """Plans as plain data: resources, and the steps that make each one real."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, dataclass_transform
 
 from vnpu.types.domain import DomainConfig
+from vnpu.types.frozen import frozen
 from vnpu.types.records import Card, Record, Setup, Slice, Storage, key_of
 
 Verb = Literal["create", "update", "delete"]
@@ -25,7 +26,7 @@ class Step:
     waits: ClassVar[bool] = False  # For a guest. It is its resource's last, and a plan does all such side by side.
 
     def __init_subclass__(cls, action: str = "", summary: str = "") -> None:
-        dataclass(frozen=True)(cls)
+        frozen(cls)
         if action:
             cls.action, cls.summary, STEP_TYPES[action] = action, summary, cls
 
@@ -58,7 +59,7 @@ class State(StrEnum):
     QUARANTINED = "quarantined"
 
 
-@dataclass(frozen=True)
+@frozen
 class Resource:
     record: Record
     steps: tuple[Step, ...]
@@ -108,7 +109,7 @@ class Preview(NamedTuple):
     after: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     create: tuple[Resource, ...] = ()
     update: tuple[Resource, ...] = ()  # The same kinds of step as before, with other fields.

@@ -1,19 +1,20 @@
 """What was granted. The ledger stores these, so a field may be added only with a default."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar, get_args
 
 from vnpu.types import transports
 from vnpu.types.catalog import DiskImage, Flavor, Keypair
 from vnpu.types.engines import Engine
 from vnpu.types.errors import NotFound
+from vnpu.types.frozen import frozen
 from vnpu.types.offer import Offer, Video
 from vnpu.types.placement import Placement
 from vnpu.types.platforms import PlatformDevice
 from vnpu.types.spec import ContainerSpec, SliceSpec, VmSpec
 
 
-@dataclass(frozen=True)
+@frozen
 class Card:
     kind: ClassVar[str] = "card"
     name: str
@@ -50,7 +51,7 @@ class Card:
         return f"policy-{self.name}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Setup:
     """A setting of the host that slices rest on and may share: a VF count, a binding, a vendor's mode."""
 
@@ -61,7 +62,7 @@ class Setup:
     automatic: bool = True  # It is undone when its last user goes.
 
 
-@dataclass(frozen=True)
+@frozen
 class Attachment:
     """How a slice reaches its owner."""
 
@@ -76,7 +77,7 @@ class Attachment:
         return self.kind in transports.TRANSPORTS
 
 
-@dataclass(frozen=True)
+@frozen
 class Grant:
     """What a driver can give for a request. A fixed-size mechanism may give more than was asked."""
 
@@ -97,7 +98,7 @@ class Grant:
     policy: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Slice:
     kind: ClassVar[str] = "slice"
     name: str
@@ -111,7 +112,7 @@ class Slice:
     domain: str | None = None  # The UUID of the VM that has a vNPU.
 
 
-@dataclass(frozen=True)
+@frozen
 class Vm:
     kind: ClassVar[str] = "vm"
     name: str
@@ -122,7 +123,7 @@ class Vm:
     volumes: dict[str, str] = field(default_factory=dict)  # By source, the names of those that it has inherited.
 
 
-@dataclass(frozen=True)
+@frozen
 class Container:
     kind: ClassVar[str] = "container"
     name: str
@@ -130,7 +131,7 @@ class Container:
     podman_name: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Storage:
     """What a VM or container had written when it was removed. The next of its name and spec takes it up again."""
 

@@ -3,14 +3,15 @@
 Sizes are bytes, shares are percentages, and None is unknown. The fields are public, so releases only add to them.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from vnpu.types.codec import Extensible
+from vnpu.types.frozen import frozen
 from vnpu.types.offer import Video
 
 
-@dataclass(frozen=True)
+@frozen
 class CardReport(Extensible):
     name: str
     driver: str
@@ -36,7 +37,7 @@ class CardReport(Extensible):
     extra: dict[str, object] = field(hash=False)  # What its driver adds.
 
 
-@dataclass(frozen=True)
+@frozen
 class TemplateReport:
     name: str | None  # None stands for a mechanism that cannot be used now.
     via: str
@@ -49,7 +50,7 @@ class TemplateReport:
     video: Video | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Specification:
     share_of_card: float
     memory: int | None
@@ -61,7 +62,7 @@ class Specification:
     bitstream: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class SliceTopology:
     host: str
     card: str
@@ -72,7 +73,16 @@ class SliceTopology:
     path: str
 
 
-@dataclass(frozen=True)
+@frozen
+class LoadedModel:
+    """One session's. Sessions of one model share its memory."""
+
+    program: str | None
+    model: str | None
+    memory: int
+
+
+@frozen
 class Usage:
     sessions: int | None = None
     busy_seconds: float | None = None
@@ -80,9 +90,11 @@ class Usage:
     worker_pid: int | None = None
     worker_failures: int | None = None
     last_failure: str | None = None
+    peak_memory: int | None = None
+    models: tuple[LoadedModel, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class GuestSlice:
     name: str
     share: float
@@ -93,14 +105,14 @@ class GuestSlice:
     usage: Usage
 
 
-@dataclass(frozen=True)
+@frozen
 class Asked:
     share: float | None
     memory: int | None
     template: str | None
 
 
-@dataclass(frozen=True)
+@frozen
 class SliceReport:
     name: str
     card: str
@@ -122,7 +134,7 @@ class SliceReport:
     guest_slices: tuple[GuestSlice, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Change:
     action: Literal["create", "update", "delete"]
     kind: str
@@ -132,7 +144,7 @@ class Change:
     host: str | None = None  # Of a server in a fleet.
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     changed: bool
     changes: tuple[Change, ...] = ()
@@ -143,7 +155,7 @@ class Outcome:
     removed: tuple[str, ...] = ()  # Those that go.
 
 
-@dataclass(frozen=True)
+@frozen
 class ContainerReport:
     name: str
     vm: str | None = None
@@ -154,7 +166,7 @@ class ContainerReport:
     podman_name: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Finding:
     check: str
     problem: str

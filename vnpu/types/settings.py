@@ -1,15 +1,16 @@
 """A host's own choices, from its settings file."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from vnpu.types.alerts import AlertRule, Receiver
+from vnpu.types.frozen import frozen
 from vnpu.types.spec import DeviceMatch, SliceSpec
 from vnpu.types.transports import DEFAULT_PCI_ID
 from vnpu.types.units import WHOLE
 
 
-@dataclass(frozen=True)
+@frozen
 class Candidate:
     """One way to place a VM or a slice, which fits. Public: it is what a user's rule is given."""
 
@@ -29,7 +30,7 @@ _PARTS = {"whole": 1, "half": 2, "quarter": 4, "eighth": 8}
 BUILT_IN_TEMPLATES = {name: SliceSpec("", share=WHOLE // parts) for name, parts in _PARTS.items()}
 
 
-@dataclass(frozen=True)
+@frozen
 class Fleet:
     placement: str  # The URL of OpenStack Placement.
     uri: str | None = None  # By which others reach this host. One that only gives orders has none.
@@ -37,7 +38,7 @@ class Fleet:
     cpu_ratio: int = 4  # Shared vCPUs for each CPU.
 
 
-@dataclass(frozen=True)
+@frozen
 class Settings:
     reserved_cpus: tuple[int, ...] = ()
     shared_cpus: tuple[int, ...] = ()  # Empty: whatever nobody owns.

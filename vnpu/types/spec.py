@@ -1,13 +1,14 @@
 """What is wanted. Every front end produces a Spec, and nothing else."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from vnpu.types.engines import Engine
+from vnpu.types.frozen import frozen
 from vnpu.types.platforms import PlatformDevice
 
 
-@dataclass(frozen=True)
+@frozen
 class CardSpec:
     name: str
     cpus: tuple[int, ...]
@@ -20,7 +21,7 @@ class CardSpec:
     platform: PlatformDevice | None = None  # Then it has no CPUs, and a memory of 0 is most of the device's.
 
 
-@dataclass(frozen=True)
+@frozen
 class DeviceMatch:
     """What one of Nova's PCI aliases stands for."""
 
@@ -41,7 +42,7 @@ class DeviceMatch:
         return any(own_vendor in (None, vendor) and own_device in (None, device) for own_vendor, own_device in ids)
 
 
-@dataclass(frozen=True)
+@frozen
 class Nic:
     """Settings of a NIC's VF. None leaves one as it is."""
 
@@ -55,7 +56,7 @@ VIAS = ("passthrough", "sriov", "mdev", "vgpu", "vnpu", "mig", "partition", "fpg
 PRIORITIES = ("normal", "high")
 
 
-@dataclass(frozen=True)
+@frozen
 class SliceSpec:
     name: str
     card: str | None = None  # A name or a PCI address. None with no parent: the planner chooses.
@@ -74,7 +75,7 @@ class SliceSpec:
     bitstream: str | None = None  # The file to load into an FPGA's region.
 
 
-@dataclass(frozen=True)
+@frozen
 class Volume:
     source: str  # An absolute path, or the name of a podman volume.
     target: str
@@ -85,13 +86,13 @@ class Volume:
         return self.source.startswith("/")
 
 
-@dataclass(frozen=True)
+@frozen
 class Image:
     kind: str  # "folder", "archive", or "name" in podman's store.
     source: str
 
 
-@dataclass(frozen=True)
+@frozen
 class ContainerSpec:
     name: str
     image: Image
@@ -103,7 +104,7 @@ class ContainerSpec:
     network: str | None = None  # None: no network, unless there are ports to publish.
 
 
-@dataclass(frozen=True)
+@frozen
 class Tuning:
     """What Nova's flavor properties ask for."""
 
@@ -135,20 +136,20 @@ class Tuning:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Network:
     kind: str  # "network" for one of libvirt's, or "bridge".
     name: str
     mac: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class CloudInit:
     user_data: str = ""  # In base64, since it may be compressed.
     ssh_keys: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class ServerOrigin:
     """The names of what `server-create` made a VM from."""
 
@@ -164,7 +165,7 @@ NEW_ONLY = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class VmSpec:
     """In a domain that exists, None leaves a setting as it is. In a new one it is the default."""
 
@@ -218,7 +219,7 @@ class VmSpec:
         return cls(name, existing=True, pins="keep")
 
 
-@dataclass(frozen=True)
+@frozen
 class Spec:
     origin: str | None = None  # Marks what this spec made, which is all that it may remove.
     cards: tuple[CardSpec, ...] = ()

@@ -1,9 +1,11 @@
 """What users have written, and what they have asked to lose of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from vnpu.types.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class StorageInfo:
     """Of one VM or container, or of the storage that it left."""
 
@@ -20,7 +22,7 @@ class StorageInfo:
         return [*self.files, *(f"the volume {name} ({target})" for target, name in self.volumes.items())]
 
 
-@dataclass(frozen=True)
+@frozen
 class Discard:
     """virsh's flags."""
 

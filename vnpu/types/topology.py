@@ -1,9 +1,11 @@
 """A machine's CPUs, memory and PCI functions, however they were read."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import NamedTuple
+
+from vnpu.types.frozen import frozen
 
 LOCAL_DISTANCE, REMOTE_DISTANCE = 10, 20  # ACPI's figures, for firmware that gives none.
 
@@ -22,7 +24,7 @@ class PagePool(NamedTuple):
     free: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Node:
     id: int
     cpus: tuple[int, ...]  # Online ones. A GPU's memory can be a node with none.
@@ -37,7 +39,7 @@ class Cache(NamedTuple):
     cpus: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class PciFunction:
     address: str
     class_code: int | None = None
@@ -101,7 +103,7 @@ class PciFunction:
         return self.class_code is not None and self.class_code >> (16 if prefix <= 0xFF else 8) == prefix
 
 
-@dataclass(frozen=True)
+@frozen
 class Topology:
     arch: str
     cores: tuple[tuple[int, ...], ...]  # Each core's online threads.

@@ -1,8 +1,9 @@
 """What a VM's folder holds, and how a VM's spec looks from inside its guest."""
 
 import hashlib
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from vnpu.types.frozen import frozen
 from vnpu.types.spec import ContainerSpec, Image, Spec, VmSpec, Volume
 
 DISK = "disk.qcow2"
@@ -35,7 +36,7 @@ sh {PAYLOAD_MOUNT}/package/install.sh
 """
 
 
-@dataclass(frozen=True)
+@frozen
 class GuestOrder:
     """What the host asks of a guest. Their releases may differ, so a field may be added only with a default."""
 

@@ -12,6 +12,7 @@ import mmap
 import os
 import socket
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from vnpu.types.errors import NotReady, VnpuError
@@ -19,8 +20,7 @@ from vnpu.wire import documents, sockets
 from vnpu.wire.ring import QUEUE_SIZE, Queue, Side
 
 VERSION = 1
-_AT_ONCE = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
-_LONGEST_WAIT = 600 * 10**9
+_DONT_WAIT, _AT_ONCE = int(socket.MSG_DONTWAIT), int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _HELLO_SIZE = 1024  # Padded, so that the first doorbell cannot be read as part of it.
 
 
@@ -36,8 +36,9 @@ def queue_memory() -> int:
     return sealed_memory("vnpu-queue", QUEUE_SIZE)
 
 
-def welcome(peer: socket.socket, memory: int) -> None:
-    hello = documents.encode({"version": VERSION}).ljust(_HELLO_SIZE)
+def welcome(peer: socket.socket, memory: int, near: bool = False) -> None:
+    """`near` says that the worker itself has the other end, and so can be passed descriptors."""
+    hello = documents.encode({"version": VERSION, "near": near}).ljust(_HELLO_SIZE)
     peer.setblocking(False)
     with contextlib.suppress(OSError):  # A client that has left is noticed as a hang-up.
         socket.send_fds(peer, [hello], [memory])
@@ -51,8 +52,7 @@ def refuse(peer: socket.socket, error: VnpuError) -> None:
 class Channel:
     def __init__(self, peer: socket.socket, memory: int, side: Side) -> None:
         peer.setblocking(False)
-        self.socket = peer
-        self._last_bell = b""
+        self.socket, self.is_near = peer, False
         self.queue = Queue(memoryview(mmap.mmap(memory, 0)), side)
 
     @classmethod
@@ -64,10 +64,12 @@ class Channel:
             try:
                 if not hello:
                     raise ConnectionResetError("the card hung up")
-                version = documents.checked(documents.decode(hello)).get("version")
+                facts = documents.checked(documents.decode(hello))
+                version = facts.get("version")
                 if version != VERSION or not descriptors:
                     raise NotReady(f"The slice speaks protocol {version}, not {VERSION}. Update vnpu here.")
                 channel = cls(peer, descriptors[0], Side.CLIENT)
+                channel.is_near = bool(facts.get("near"))
             finally:
                 for descriptor in descriptors:
                     os.close(descriptor)
@@ -78,27 +80,30 @@ class Channel:
         if self.queue.take_news():
             self.ring()
 
-    def ring(self) -> None:
-        """The doorbell is the time, from which a worker that was stopped or busy learns how long a call waited."""
-        # A full socket already holds a doorbell, and a closed one is found by `listen`.
-        with contextlib.suppress(OSError):
+    def ring(self) -> bool:
+        """False if the peer has hung up.
+
+        The doorbell is the time, from which a worker that was stopped or busy learns how long a call waited.
+        """
+        try:
             self.socket.send(time.monotonic_ns().to_bytes(8, "little"), _AT_ONCE)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)  # A full socket already holds a doorbell.
+        return True
 
     def listen(self) -> bool:
         """Clear the doorbell without waiting. False if the peer has hung up."""
         try:
-            self._last_bell = self.socket.recv(4096, socket.MSG_DONTWAIT)
-            return bool(self._last_bell)
+            return bool(self.socket.recv(4096, _DONT_WAIT))
         except BlockingIOError:
             return True
         except OSError:
             return False
 
-    def rung_at(self, now: int) -> int:
-        """A peer may ring with any bytes, or by another clock."""
-        bell, self._last_bell = self._last_bell, b""
-        said = int.from_bytes(bell[-8:], "little")
-        return said if said and 0 <= now - said < _LONGEST_WAIT and not len(bell) % 8 else now
+    def pass_on(self, descriptors: Sequence[int]) -> None:
+        """With a doorbell. Only a worker on this host takes them."""
+        with contextlib.suppress(OSError):  # The request that needs them is then refused.
+            socket.send_fds(self.socket, [time.monotonic_ns().to_bytes(8, "little")], descriptors, _AT_ONCE)
 
     def hang_up(self) -> None:
         """End the connection, even if another process holds a copy of this socket."""

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from vnpu.types.errors import ProtocolError, VnpuError, error_for
+from vnpu.types.errors import BadInput, ProtocolError, VnpuError, error_for
 
 Document = dict[str, Any]
 Handlers = Mapping[str, Callable[[Document], "Document | None"]]
@@ -38,6 +38,13 @@ def field(document: object, key: str, kind: type[T]) -> T:
 
 def optional(document: object, key: str, kind: type[T]) -> T | None:
     return None if isinstance(document, dict) and document.get(key) is None else field(document, key, kind)
+
+
+def list_of(kind: type, document: Document, key: str) -> list[Any]:
+    items = optional(document, key, list) or []
+    if not all(type(item) is kind for item in items):
+        raise BadInput(f"'{key}' must be a list of {'names' if kind is str else 'numbers'}.")
+    return items
 
 
 def failure(error: VnpuError) -> Document:

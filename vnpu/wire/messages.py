@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 from vnpu.types.errors import ProtocolError
@@ -19,6 +19,7 @@ from vnpu.wire.ring import Queue
 MAGIC = b"vNPU"
 PREFIX = struct.Struct("<4sI")
 MAX_PARTS = 65536
+_JOINED = 8192  # Copying so few bytes twice costs less than a second write.
 
 
 class Message(NamedTuple):
@@ -34,6 +35,11 @@ class _Heading(NamedTuple):
     encoded: bytes
 
 
+def heading_of(document: Document) -> bytes:
+    body = documents.encode(document)
+    return PREFIX.pack(MAGIC, len(body)) + body
+
+
 class Sender:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
@@ -44,10 +50,11 @@ class Sender:
         """The document must not change afterwards."""
         last, sizes = self._last, list(map(len, parts))
         if last is None or last.sizes != sizes or last.document != document:
-            body = documents.encode({**document, "parts": sizes})
-            last = self._last = _Heading(document, sizes, PREFIX.pack(MAGIC, len(body)) + body)
-        self._unsent.append(memoryview(last.encoded))
-        self._unsent.extend(parts)
+            last = self._last = _Heading(document, sizes, heading_of({**document, "parts": sizes}))
+        if sum(sizes) < _JOINED:
+            self._unsent.append(memoryview(b"".join((last.encoded, *parts))))
+        else:
+            self._unsent.extend((memoryview(last.encoded), *parts))
 
     def flush(self) -> bool:
         """Write what fits. True once nothing is left."""
@@ -62,9 +69,12 @@ class Sender:
 
 
 class Receiver:
-    def __init__(self, queue: Queue, limit: int) -> None:
-        """Keep a message's parts only if together they are at most `limit` bytes."""
-        self._queue = queue
+    def __init__(self, queue: Queue, limit: int, awaits_memory: Callable[[], bool] = bool) -> None:
+        """Keep a message's parts only if together they are at most `limit` bytes.
+
+        If there is no memory for them, and `awaits_memory` says that there may be soon, the next poll tries again.
+        """
+        self._queue, self._awaits_memory = queue, awaits_memory
         self.limit = limit
         self._reading: Generator[None, None, tuple[_Heading, list[bytearray] | None]] | None = None
         self._last: _Heading | None = None
@@ -77,7 +87,7 @@ class Receiver:
                 return None
             if self._last is not None and (message := self._like_the_last(self._last, unread)):
                 return message
-            self._reading = _read_message(self._queue, self.limit)
+            self._reading = _read_message(self._queue, self.limit, self._awaits_memory)
         try:
             next(self._reading)
         except StopIteration as done:
@@ -102,7 +112,9 @@ class Receiver:
 
 
 # Not methods: a generator that held its Receiver would keep a dropped client's memory until a collection.
-def _read_message(queue: Queue, limit: int) -> Generator[None, None, tuple[_Heading, list[bytearray] | None]]:
+def _read_message(
+    queue: Queue, limit: int, awaits_memory: Callable[[], bool]
+) -> Generator[None, None, tuple[_Heading, list[bytearray] | None]]:
     prefix = bytearray(PREFIX.size)
     yield from _read(queue, len(prefix), prefix)
     magic, length = PREFIX.unpack(prefix)
@@ -114,12 +126,17 @@ def _read_message(queue: Queue, limit: int) -> Generator[None, None, tuple[_Head
     sizes = documents.field(document, "parts", list)
     if len(sizes) > MAX_PARTS or not all(type(size) is int and size >= 0 for size in sizes):
         raise ProtocolError("The peer sent a bad list of part sizes.")
-    try:
-        parts = [bytearray(size) for size in sizes] if sum(sizes) <= limit else None
-    except MemoryError:
-        parts = None
+    parts = None
+    while parts is None and sum(sizes) <= limit:
+        try:
+            parts = [bytearray(size) for size in sizes]
+        except MemoryError:
+            if not awaits_memory():
+                break
+            yield
     for index, size in enumerate(sizes):
-        yield from _read(queue, size, None if parts is None else parts[index])
+        if size:  # Those of a language model's cache are all empty.
+            yield from _read(queue, size, None if parts is None else parts[index])
     return _Heading(document, sizes, bytes(prefix + body)), parts
 
 

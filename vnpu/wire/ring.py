@@ -45,10 +45,12 @@ class Queue:
         self._produced = self._consumed = 0
         self._announced_produced = self._announced_consumed = 0
 
+    def room(self) -> int:
+        return self._size - self._checked(self._produced - self._words[self._out_base + _CONSUMED])
+
     def write(self, data: memoryview) -> int:
         """Append as much of `data` as fits, and return how much that was."""
-        room = self._size - self._checked(self._produced - self._words[self._out_base + _CONSUMED])
-        count = min(room, len(data))
+        count = min(self.room(), len(data))
         start = self._produced % self._size
         first = min(count, self._size - start)
         self._outgoing[start : start + first] = data[:first]
@@ -56,6 +58,24 @@ class Queue:
             self._outgoing[: count - first] = data[first:count]
         self._publish(count)
         return count
+
+    def write_whole(self, data: bytes) -> bool:
+        """Or nothing, if it does not fit."""
+        size, start = len(data), self._produced % self._size
+        if size > self.room():
+            return False
+        if start + size > self._size:
+            return bool(self.write(memoryview(data)))
+        self._outgoing[start : start + size] = data
+        self._publish(size)
+        return True
+
+    def take_if(self, prefix: bytes, size: int) -> bytearray | None:
+        """The next `size` bytes, if they have arrived and begin so."""
+        if self.unread() < size or not (data := self.copy(0, size)).startswith(prefix):
+            return None
+        self.consume(size)
+        return data
 
     def peek(self) -> memoryview:
         """The next unread bytes that lie together. They are still shared: copy before parsing."""
@@ -133,8 +153,7 @@ class ScatteredQueue(Queue):
 
     def write(self, data: memoryview) -> int:
         """Appends only as much as lies together."""
-        room = self._size - self._checked(self._produced - self._words[self._out_base + _CONSUMED])
-        place = self._stretch(Side.CARD, self._produced, min(room, len(data)))
+        place = self._stretch(Side.CARD, self._produced, min(self.room(), len(data)))
         place[:] = data[: len(place)]
         self._publish(len(place))
         return len(place)

@@ -17,7 +17,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 def pack(name: str, value: Any, dtype: str | None = None) -> tuple[Document, memoryview]:
-    if isinstance(value, np.ndarray) and value.dtype.kind not in "OSUT":
+    if isinstance(value, np.ndarray) and not _is_text(value):
         return tensors.pack(name, value, dtype)
     dense: list[memoryview] = []
     tree = json.dumps(_tree(name, value, dense)).encode()
@@ -34,6 +34,10 @@ def unpack(description: Document, data: bytearray) -> Any:
         raise ProtocolError("A string tensor, sequence or map is malformed.") from error
 
 
+def _is_text(tensor: tensors.Tensor) -> bool:
+    return tensor.dtype.kind in "OSUT" or (tensor.dtype.type is np.void and not tensor.dtype.names)
+
+
 def _tree(name: str, value: Any, dense: list[memoryview]) -> Any:
     if value is None:
         return None
@@ -42,7 +46,7 @@ def _tree(name: str, value: Any, dense: list[memoryview]) -> Any:
     if isinstance(value, dict):
         return {"map": [[_scalar(name, key), _scalar(name, item)] for key, item in value.items()]}
     value = np.asarray(value)
-    if value.dtype.kind in "OSUT":
+    if _is_text(value):
         return {"strings": [_text(name, item) for item in value.ravel().tolist()], "shape": value.shape}
     description, part = tensors.pack(name, value)
     dense.append(part)

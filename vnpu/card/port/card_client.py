@@ -15,7 +15,7 @@ from vnpu.wire.sockets import SLICE_SOCKET
 _CONNECT_TIMEOUT = 10.0
 _LEASE_NEEDS: dict[str, type] = {"name": str, "share": int, "memory": int}
 _LEASE_MAY_HAVE: dict[str, type] = {"parent": str, "priority": str, "ceiling": int, "policy": str}
-_GUEST_MAY_SEE = ("sessions", "busy_seconds", "memory_used", "worker_failures", "last_failure")
+_GUEST_MAY_SEE = ("sessions", "busy_seconds", "memory_used", "peak_memory", "models", "worker_failures", "last_failure")
 
 
 class CardClient:
@@ -85,5 +85,5 @@ class CardClient:
             "memory": device["memory"],
             "policy": device["policy"] if device["policy"] in POLICIES else "custom",
             "preemption_level": card["preemption_level"],
-            "slices": {name: {key: use.get(key) for key in _GUEST_MAY_SEE} for name, use in own.items()},
+            "slices": {name: {key: use[key] for key in _GUEST_MAY_SEE if key in use} for name, use in own.items()},
         }

@@ -6,37 +6,44 @@ This folder is linked under that name, so its own imports are relative.
 from __future__ import annotations
 
 import functools
-import importlib.machinery
-import importlib.util
+import importlib
 import os
-import sys
 from typing import Any
 
 from vnpu.runtime import ModelMetadata, NodeArg
-from vnpu.runtime.connection import Connection, find_slices
-from vnpu.wire import documents
+from vnpu.runtime.connection import describe, find_slices, knock
 
-from . import capi
+__path__ = [os.path.dirname(__file__)]
+
+from . import capi, installed
+from .binding import IOBinding
 from .options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
-from .session import InferenceSession, IOBinding, OrtValue
+from .session import InferenceSession
+from .values import OrtDevice, OrtValue, copy_tensors
 
-__all__ = ["IOBinding", "InferenceSession", "ModelMetadata", "NodeArg", "OrtValue", "capi"]
+__path__ += installed.folders()  # For `quantization`, `transformers`, `tools` and `datasets`.
+__all__ = ["IOBinding", "InferenceSession", "ModelMetadata", "NodeArg", "OrtDevice", "OrtValue", "capi", "copy_tensors"]
 __all__ += ["ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "RunOptions", "SessionOptions"]
 __all__ += ["get_all_providers", "get_available_providers", "get_device", "get_version_string"]
-# They set up a library in this process, and there is none.
+# They set up a library in this process, which runs no model.
 _WITHOUT_EFFECT = (
-    *("set_default_logger_severity", "set_default_logger_verbosity", "preload_dlls"),
-    *("enable_telemetry_events", "disable_telemetry_events"),
+    *("set_default_logger_severity", "set_default_logger_verbosity", "preload_dlls", "set_global_thread_pool_sizes"),
+    *("enable_telemetry_events", "disable_telemetry_events", "create_and_register_allocator"),
+    "create_and_register_allocator_v2",
+)
+_REFUSED = (
+    "set_seed",
+    "LoraAdapter",
+    "AdapterFormat",
+    "ModelCompiler",
+    "SparseTensor",
+    "register_execution_provider_library",
 )
 
 
 @functools.cache
-def _card() -> documents.Document:
-    connection = Connection(find_slices(None)[0])
-    try:
-        return documents.checked(connection.call({"op": "describe"}, ())[0])
-    finally:
-        connection.close()
+def _card() -> dict[str, Any]:
+    return describe(find_slices(None)[0])
 
 
 def get_available_providers() -> list[str]:
@@ -59,19 +66,19 @@ def __getattr__(name: str) -> Any:
         return get_version_string()
     if name in _WITHOUT_EFFECT:
         return lambda *_, **__: None
-    raise AttributeError(f"onnxruntime.{name} is not available on a vnpu slice. Set VNPU_SHIM=0 for the real module.")
-
-
-def _give_way_to_the_real_one() -> None:
-    elsewhere = [folder for folder in sys.path if not os.path.exists(f"{folder}/onnxruntime/options.py")]
-    found = importlib.machinery.PathFinder.find_spec("onnxruntime", elsewhere)
-    if found is None or found.loader is None:
-        raise ModuleNotFoundError("VNPU_SHIM is 0, and ONNX Runtime is not installed here.", name="onnxruntime")
-    for name in [name for name in sys.modules if name.startswith("onnxruntime.")]:
-        del sys.modules[name]
-    sys.modules["onnxruntime"] = importlib.util.module_from_spec(found)
-    found.loader.exec_module(sys.modules["onnxruntime"])
+    if name in _REFUSED:
+        raise AttributeError(
+            f"onnxruntime.{name} is not available on a vnpu slice. Set VNPU_SHIM=0 for the real module."
+        )
+    if name == "OrtDeviceVendorId" and installed.spec():
+        return getattr(importlib.import_module("onnxruntime.capi.onnxruntime_inference_collection"), name)
+    # `from onnxruntime import quantization` asks here first, and must not load the compiled module.
+    if any(os.path.isdir(f"{folder}/{name}") for folder in __path__):
+        raise AttributeError(f"onnxruntime.{name} is a package. Import it.")
+    return installed.member(name)
 
 
 if __name__ == "onnxruntime" and os.environ.get("VNPU_SHIM") == "0":
-    _give_way_to_the_real_one()
+    installed.take_over()
+elif __name__ == "onnxruntime":
+    knock()

@@ -1,128 +1,26 @@
-"""ONNX Runtime's session, values and bindings, over `vnpu.runtime`."""
+"""ONNX Runtime's session, over `vnpu.runtime`."""
 
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from vnpu import runtime
-from vnpu.types.errors import BadInput
+from vnpu.runtime import DeviceTensor
+from vnpu.types.errors import BadInput, DoesNotFit
+from vnpu.wire.documents import Document
 
-from .capi import onnxruntime_pybind11_state as errors
-from .options import SessionOptions
+from .binding import IOBinding
+from .capi.onnxruntime_pybind11_state import ERRORS
+from .options import SessionOptions, refused
+from .values import OrtValue, fetch_all
 
-_ONNX_NAMES = {"float32": "float", "float64": "double", "object": "string"}
-_BUILT_IN = {kind.__name__: kind for kind in (ValueError, TypeError, RuntimeError)}
+_KINDS = {kind.__name__: kind for kind in (ValueError, TypeError, RuntimeError)} | ERRORS
 
 
 def _as_onnx_runtime_would(error: BadInput) -> Exception:
-    kinds: dict[str, type[Exception]] = {**_BUILT_IN, **vars(errors)}
-    return kinds.get(error.cause or "InvalidArgument", errors.Fail)(str(error))
-
-
-class OrtValue:
-    """Always in this process, whichever device is named. `vnpu.runtime` has tensors that stay on the slice."""
-
-    def __init__(self, value: Any) -> None:
-        self._value = value
-
-    @classmethod
-    def ortvalue_from_numpy(cls, array: Any, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
-        return cls(array if device_type == "cpu" else array.copy())
-
-    @classmethod
-    def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
-    ) -> OrtValue:
-        return cls(np.zeros(shape, element_type))
-
-    def numpy(self) -> Any:
-        return self._value
-
-    def shape(self) -> list[int]:
-        return list(self._value.shape)
-
-    def data_type(self) -> str:
-        return f"tensor({_ONNX_NAMES.get(self._value.dtype.name, self._value.dtype.name)})"
-
-    def data_ptr(self) -> int:
-        return int(self._value.ctypes.data)
-
-    def device_name(self) -> str:
-        return "cpu"
-
-    def is_tensor(self) -> bool:
-        return isinstance(self._value, np.ndarray)
-
-    def update_inplace(self, array: Any) -> None:
-        np.copyto(self._value, array, casting="no")
-
-
-class _Memory:
-    """Someone else's buffer, in the form that numpy can view."""
-
-    def __init__(self, address: int, element_type: Any, shape: Sequence[int]) -> None:
-        typestr = np.dtype(element_type).str
-        self.__array_interface__ = {"data": (address, False), "shape": tuple(shape), "typestr": typestr, "version": 3}
-
-
-def _value_at(device_type: str, element_type: Any, shape: Sequence[int], address: int) -> OrtValue:
-    if device_type != "cpu":
-        raise errors.InvalidArgument(f"A slice cannot reach this process's {device_type} memory. Bind a CPU buffer.")
-    return OrtValue(np.asarray(_Memory(address, element_type, shape)))
-
-
-class IOBinding:
-    def __init__(self, session: InferenceSession | None = None) -> None:
-        self._inputs: dict[str, OrtValue] = {}
-        self._outputs: dict[str, OrtValue | None] = {}
-        self._results: list[OrtValue] = []
-
-    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
-        self._inputs[name] = OrtValue(arr_on_cpu)
-
-    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self._inputs[name] = ortvalue
-
-    def bind_input(
-        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
-    ) -> None:
-        self._inputs[name] = _value_at(device_type, element_type, shape, buffer_ptr)
-
-    def bind_output(
-        self,
-        name: str,
-        device_type: str = "cpu",
-        device_id: int = 0,
-        element_type: Any = None,
-        shape: Sequence[int] | None = None,
-        buffer_ptr: int | None = None,
-    ) -> None:
-        self._outputs[name] = _value_at(device_type, element_type, shape or (), buffer_ptr) if buffer_ptr else None
-
-    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._outputs[name] = ortvalue
-
-    def get_outputs(self) -> list[OrtValue]:
-        return list(self._results)
-
-    def copy_outputs_to_cpu(self) -> list[Any]:
-        return [value.numpy().copy() for value in self._results]
-
-    def clear_binding_inputs(self) -> None:
-        self._inputs.clear()
-
-    def clear_binding_outputs(self) -> None:
-        self._outputs.clear()
-
-    def synchronize_inputs(self) -> None:
-        """Every call has finished when it returns."""
-
-    synchronize_outputs = synchronize_inputs
+    return _KINDS.get(error.cause or "InvalidArgument", ERRORS["Fail"])(str(error))
 
 
 class InferenceSession(runtime.InferenceSession):
@@ -134,24 +32,20 @@ class InferenceSession(runtime.InferenceSession):
         provider_options: object = None,
         **kwargs: Any,
     ) -> None:
-        self._options = sess_options or SessionOptions()
-        if self._options.enable_profiling or self._options.optimized_model_filepath:
-            warnings.warn("A vnpu slice writes no profile and no optimized model.", stacklevel=2)
+        if not isinstance(path_or_bytes, (str, bytes, bytearray, memoryview, os.PathLike)):
+            raise TypeError(f"Unable to load from type '{type(path_or_bytes)}'")
+        # Libraries read these three.
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else None
+        self._model_bytes = None if self._model_path else bytes(path_or_bytes)  # type: ignore[arg-type]
+        self._sess_options = options = sess_options or SessionOptions()
+        if options._is_cancelled:
+            raise ERRORS["ModelLoadCanceled"]("The load was cancelled by its SessionOptions.")
+        disabled = kwargs.pop("disabled_optimizers", None) or ()
         try:
-            super().__init__(path_or_bytes, self._options, **kwargs)
+            super().__init__(path_or_bytes, options.for_slice(disabled), **kwargs)
         except BadInput as error:
             raise _as_onnx_runtime_would(error) from None
-
-    def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None, **more: Any
-    ) -> list[Any]:
-        if getattr(run_options, "terminate", False):
-            raise errors.Fail("The call was not started, since its RunOptions say to terminate.")
-        feed = {name: value.numpy() if isinstance(value, OrtValue) else value for name, value in input_feed.items()}
-        try:
-            return super().run(output_names, feed, **more)
-        except BadInput as error:
-            raise _as_onnx_runtime_would(error) from None
+        options.save_optimized(self._model_path or self._model_bytes or b"", disabled)
 
     def run_with_ort_values(
         self,
@@ -159,31 +53,40 @@ class InferenceSession(runtime.InferenceSession):
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: object = None,
     ) -> list[OrtValue]:
-        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+        request = {"op": "run", "outputs": list(output_names or ()), "keep": [], "keep_large": True}
+        return list(map(OrtValue, self._run(request, input_dict_ort_values, run_options)))
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
-        results = self.run(list(iobinding._outputs), iobinding._inputs, run_options)
-        iobinding._results = []
-        for (name, bound), result in zip(iobinding._outputs.items(), results, strict=False):
-            if bound is not None:
-                if (bound.numpy().shape, bound.numpy().dtype) != (result.shape, result.dtype):
-                    raise RuntimeError(
-                        f"The output '{name}' is {result.dtype}{list(result.shape)}, and its buffer is not."
-                    )
-                bound.update_inplace(result)
-            iobinding._results.append(bound or OrtValue(result))
+        outputs = iobinding.outputs
+        if not outputs:
+            raise RuntimeError("At least one output should be requested.")
+        buffers = {name: bound for name, bound in outputs.items() if isinstance(bound, OrtValue)}
+        keep = [name for name, bound in outputs.items() if isinstance(bound, str) and bound != "cpu"]
+        request = {"op": "run", "outputs": list(outputs), "keep": keep, "keep_large": True}
+        results = self._run(request, iobinding.inputs, run_options, buffers)
+        iobinding.results = [
+            _put(name, bound, result) for (name, bound), result in zip(outputs.items(), results, strict=True)
+        ]
+
+    def holds(self, tensor: DeviceTensor) -> bool:
+        return (
+            any(replica.connection is tensor._connection for replica in self._replicas) and tensor._connection.alive()
+        )
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._sess_options
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {provider: {} for provider in self.get_providers()}
 
-    def set_providers(self, providers: object = None, provider_options: object = None) -> None:
+    def set_providers(self, providers: Sequence[Any] | None = None, provider_options: object = None) -> None:
         """The slice's card decides."""
+        for name in (provider if isinstance(provider, str) else provider[0] for provider in providers or ()):
+            if not name.endswith("ExecutionProvider"):
+                raise RuntimeError(f"Unknown Provider Type: {name}")
 
     def disable_fallback(self) -> None:
         """A slice never falls back."""
@@ -192,3 +95,73 @@ class InferenceSession(runtime.InferenceSession):
 
     def end_profiling(self) -> str:
         return ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name.endswith(("_tuning_results", "_memory_infos", "_epdevices", "_dynamic_options", "_assignment_info")):
+            return refused(name, "whose card has the provider")
+        raise AttributeError(f"'InferenceSession' object has no attribute '{name}'")
+
+    def _as_declared(self, name: str, value: Any) -> Any:
+        return value if isinstance(value, OrtValue) else super()._as_declared(name, value)
+
+    def _repeat(self, names: list[str], feed: Mapping[str, Any], run_options: object) -> list[Any] | None:
+        try:
+            return super()._repeat(names, feed, run_options)
+        except DoesNotFit:
+            if not fetch_all():
+                raise
+            return None
+        except BadInput as error:
+            raise _as_onnx_runtime_would(error) from None
+
+    def _run(
+        self, request: Document, feed: Mapping[str, Any], run_options: object, buffers: Mapping[str, OrtValue] = {}
+    ) -> list[Any]:
+        try:
+            try:
+                return self._run_once(request, feed, run_options, buffers, len(self._replicas) == 1)
+            except DoesNotFit:
+                if not fetch_all():
+                    raise
+                return self._run_once(request, feed, run_options, buffers, False)
+        except BadInput as error:
+            raise _as_onnx_runtime_would(error) from None
+
+    def _run_once(
+        self,
+        request: Document,
+        feed: Mapping[str, Any],
+        run_options: object,
+        buffers: Mapping[str, OrtValue],
+        may_keep: bool,
+    ) -> list[Any]:
+        """A value that is both an input and an output is placed once, so that the engine finds them to be one."""
+        values = {id(value): value for value in (*feed.values(), *buffers.values()) if isinstance(value, OrtValue)}
+        if not may_keep and request.get("keep_large"):  # Among several slices, the next call may go to another.
+            request = {"op": "run", "outputs": request["outputs"], "keep": []}
+        if not values:
+            return super()._run(request, feed, run_options)
+        placed = {key: value.for_call(self, may_keep) for key, value in values.items()}
+        into = {
+            name: placed[id(value)] for name, value in buffers.items() if isinstance(placed[id(value)], DeviceTensor)
+        }
+        feed = {name: placed.get(id(value), value) for name, value in feed.items()}
+        return super()._run(request | {"into": into} if into else request, feed, run_options)
+
+
+def _put(name: str, bound: OrtValue | str, result: Any) -> OrtValue:
+    if isinstance(bound, str):
+        return OrtValue(result, device=bound)
+    if result is bound._kept:
+        bound.was_written_on_slice()
+        return bound
+    output = OrtValue(result)
+    if (bound.shape(), bound.tensor_size_in_bytes()) != (output.shape(), output.tensor_size_in_bytes()) or (
+        bound.element_type() != output.element_type() and result.dtype != bound._here.dtype
+    ):
+        raise RuntimeError(f"The output '{name}' is {output.data_type()}{output.shape()}, and its buffer is not.")
+    bound._here[...] = output.numpy().view(bound._here.dtype)
+    return bound

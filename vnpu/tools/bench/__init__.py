@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator
 
-from vnpu.tools.bench import guests, latency, monitoring, sharing, shims, speed
+from vnpu.tools.bench import guests, latency, models, monitoring, sharing, shims, speed
 from vnpu.tools.bench.figures import Figure
 from vnpu.tools.bench.rig import Setting
 
 MEASURES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "speed": speed.from_host,
     "call": speed.empty_call,
+    "decoding": models.decoding,
+    "loading": models.loading,
+    "footprint": models.footprint,
     "shares": sharing.shares,
     "crowd": sharing.crowd,
     "neighbours": sharing.neighbours,

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Setting(NamedTuple):
     model: str = "resnet50"  # For the measures of sharing.
     effort: float = 1.0
     platform: str = "opencl:0"  # For the measures of shims.
+    language_model: Path | None = None
 
     def rounds(self, usual: int) -> int:
         return max(round(usual * self.effort), 1)
@@ -81,10 +82,10 @@ class Rig:
         return control.call(self.layout.card_folder(CARD), "status")
 
     def on_slice(self, name: str, model: str) -> Load:
-        return self._load(model, self.setting.other_cpus, *self.command, "exec", name, "--")
+        return self.program(self._calling(model), name)
 
     def direct(self, model: str) -> Load:
-        return self._load(model, {self.setting.cpu})
+        return self.program(self._calling(model))
 
     def spawn(self, cpus: set[int], *command: str, **how: Any) -> "subprocess.Popen[str]":
         environment = {key: value for key, value in os.environ.items() if key not in ("VNPU_SHIM", "PYTHONPATH")}
@@ -95,10 +96,18 @@ class Rig:
         self.cleanup.callback(process.kill)
         return process
 
-    def _load(self, model: str, cpus: set[int], *prefix: str) -> Load:
+    def start(self, command: Sequence[str], slice_name: str | None, **how: Any) -> "subprocess.Popen[str]":
+        """On that slice, or else directly on the card's CPU."""
+        if slice_name is None:
+            return self.spawn({self.setting.cpu}, *command, **how)
+        return self.spawn(self.setting.other_cpus, *self.command, "exec", slice_name, "--", *command, **how)
+
+    def _calling(self, model: str) -> list[str]:
+        return [sys.executable, str(self.job / "load.py"), str(self.job / f"{model}.onnx")]
+
+    def program(self, command: Sequence[str], slice_name: str | None = None) -> Load:
         """Returns once its model is loaded."""
-        program = (sys.executable, str(self.job / "load.py"), str(self.job / f"{model}.onnx"))
-        process = self.spawn(cpus, *prefix, *program, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        process = self.start(command, slice_name, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert process.stdin is not None and process.stdout is not None
         load = Load(process.stdin, process.stdout, process.pid)
         load.rate(0.01)

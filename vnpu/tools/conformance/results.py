@@ -1,12 +1,12 @@
 """From what workloads counted to the standard's measures. The keys of these rows are public JSON fields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from vnpu.monitor import measures
 from vnpu.tools.conformance.cases import Case, Trial
+from vnpu.types.frozen import frozen
 from vnpu.types.units import WHOLE, percent
 
 Row = dict[str, Any]
@@ -14,7 +14,7 @@ DONE, NOT_RUN, FAILED = "done", "not-run", "failed"
 _FIGURES = ("throughput", "deviation", "relative_deviation", "loss", "fluctuation", "started_together")
 
 
-@dataclass(frozen=True)
+@frozen
 class TaskCount:
     share: int  # That was granted.
     samples: float
@@ -25,7 +25,7 @@ class TaskCount:
         return self.samples / self.seconds
 
 
-@dataclass(frozen=True)
+@frozen
 class Measurement:
     status: str
     reason: str | None = None

@@ -2,10 +2,11 @@
 
 import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from vnpu.types.errors import BadInput
+from vnpu.types.frozen import frozen
 from vnpu.types.units import WHOLE, format_share, parse_share
 
 TESTS = ("isolation", "scaling", "loss", "fluctuation", "scheduling")
@@ -30,7 +31,7 @@ PROFILES: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Settings:
     profile: str
     seconds: float  # For which each workload counts.
