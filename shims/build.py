@@ -39,13 +39,13 @@ def build() -> None:
     table = runpy.run_path(str(_TABLE))
     with tempfile.TemporaryDirectory() as name:
         work, made = Path(name), Path(name, "made")
-        made.mkdir()
+        (made / "worker").mkdir(parents=True)  # A worker searches it for libraries, and must find no front there.
         (empty := work / "empty.c").write_text("")
         for library in _SYSTEM:
             _link(work / library, empty)
         system = [work / library for library in _SYSTEM]
         # Else the compiler may turn a call within malloc into one of malloc.
-        _link(made / "libvnpu-worker-memory.so", "-fno-builtin", SOURCE / "worker_memory.c", "-lgcc", *system)
+        _link(made / "worker/libvnpu-worker-memory.so", "-fno-builtin", SOURCE / "worker_memory.c", "-lgcc", *system)
         for name, platform in table["PLATFORMS"].items():
             own = name.replace("-", "_")
             sources = [*sorted(SOURCE.glob("core/*.c")), *(SOURCE / f"{file}.c" for file in (own, *platform.sources))]

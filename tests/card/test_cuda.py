@@ -7,12 +7,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.support import models
 from tests.support.machine import CARD_CPU, CHECKOUT
 from tests.support.models import NEGATE, assert_works
-from vnpu.runtime import DoesNotFit
+from vnpu.runtime import DoesNotFit, InferenceSession
 from vnpu.tools import sample_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
@@ -48,6 +49,37 @@ def test_a_network_is_trained_with_its_tensors_on_the_gpu(card):
     printed = card.run("exec", "b", "--", sys.executable, CHECKOUT / "examples/train.py").stdout
     losses = [float(line.split()[-1]) for line in printed.splitlines()]
     assert losses[-1] < losses[0] / 50
+
+
+def test_a_model_with_external_data_is_split_over_two_slices(card, tmp_path):
+    model, feed = models.layers(8, 1024), {"x": np.full((64, 1024), 1e-3, "f")}
+    onnx.save(onnx.load_from_string(model), tmp_path / "m.onnx", save_as_external_data=True)
+    session = InferenceSession(tmp_path / "m.onnx", slice=[str(card.socket(name)) for name in "ab"], split=True)
+    for _ in range(5):
+        np.testing.assert_allclose(session.run(None, feed)[0], models.directly(model, feed)[0], rtol=1e-2)
+    assert [len(card.usage(name)["models"]) for name in "ab"] == [1, 1]
+
+
+BOUND = """
+import sys, numpy as np, onnxruntime as ort
+session = ort.InferenceSession(sys.argv[1])
+cache = ort.OrtValue.ortvalue_from_numpy(np.zeros((1024, 1024), "f"), "cuda")
+for step in range(100):
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("past", cache)
+    binding.bind_cpu_input("new", np.float32([step]))
+    binding.bind_output("now", "cuda") if step % 2 else binding.bind_ortvalue_output("now", cache)
+    session.run_with_iobinding(binding)
+    (cache,) = binding.get_outputs()
+print(cache.device_name(), *np.unique(cache.numpy()))
+"""
+
+
+def test_a_bound_cache_stays_on_the_gpu(card, tmp_path):
+    path, before = tmp_path / "step.onnx", card.bytes_moved("b")
+    path.write_bytes(models.parsed("g (float[n, m] past, float[1] new) => (float[n, m] now) { now = Add(past, new) }"))
+    assert card.run("exec", "b", "--", sys.executable, "-c", BOUND, path).stdout == "cuda 4950.0\n"
+    assert card.bytes_moved("b") - before < 24 << 20
 
 
 def test_the_memory_limit_is_for_the_whole_slice(card):

@@ -1,9 +1,12 @@
+import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.support.machine import CHECKOUT
+from tests.support.models import NEGATE, assert_works
 from tests.support.stand_ins import compile_c
 from vnpu.card import gate_page, meter
 from vnpu.types.platforms import PLATFORMS, shim_name
@@ -19,6 +22,16 @@ def test_no_shim_asks_for_a_version_of_glibc_or_hooks_dlsym():
     for shim in SHIMS:
         assert not [name for name in symbols(shim, "--undefined-only") if "@" in name or "isoc" in name]
         assert "dlsym" not in symbols(shim, "--defined-only")
+
+
+def test_a_worker_finds_no_front_in_place_of_a_vendors_library(host):
+    host.card(a=(50, "64MiB"))
+    assert_works(session := host.session("a", NEGATE))
+    environment = Path(f"/proc/{host.usage('a')['worker_pid']}/environ").read_text().split("\0")
+    (searched,) = (entry.partition("=")[2] for entry in environment if entry.startswith("LD_LIBRARY_PATH="))
+    found = {name for folder in searched.split(":") if Path(folder).is_dir() for name in os.listdir(folder)}
+    assert found and found.isdisjoint(name for platform in PLATFORMS.values() for name in platform.libraries)
+    session.close()
 
 
 def test_both_sides_agree_on_the_page(tmp_path):

@@ -34,7 +34,7 @@ _DEVICE_ALLOWANCE = 4096 * MIB
 # The queues and kernel memory, so that RLIMIT_DATA's clean error comes before the cgroup's kill. The cgroup also
 # has room for the outputs that are lent to clients, which may take as much again as the slice.
 _CGROUP_ALLOWANCE = MAX_SESSIONS * QUEUE_SIZE + 64 * MIB
-_MEMORY_SHIM = PACKAGE_FOLDER / "shims/libvnpu-worker-memory.so"
+_MEMORY_SHIM = PACKAGE_FOLDER / "shims/worker/libvnpu-worker-memory.so"
 _WORKER_ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",

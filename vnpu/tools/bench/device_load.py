@@ -3,6 +3,7 @@
 Each line on its input is an order, in JSON, and it answers with a line.
 """
 
+import functools
 import json
 import random
 import sys
@@ -50,10 +51,14 @@ class Torch:
 
         self._torch = torch
         torch.cuda.set_device(min(index, torch.cuda.device_count() - 1))
-        self._rows, self._weights = torch.ones(1 << 16, 1024, device="cuda"), torch.ones(1024, 1024, device="cuda")
+
+    @functools.cached_property
+    def _rows(self) -> Any:
+        """Not at the start, so that a process which only allocates holds nothing else."""
+        return self._torch.ones(8192, 8192, device="cuda")
 
     def launch(self, size: int) -> None:
-        self._rows[:size] @ self._weights
+        self._rows[:size] @ self._rows[:, :4096]
 
     def finish(self) -> None:
         self._torch.cuda.synchronize()

@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -36,16 +36,20 @@ class _Bench:
         self.rig = rig
         self._platform, _, self._index = rig.setting.platform.partition(":")
         self._python = _python_with(_LIBRARIES[self._platform])
-        self.direct, self.first, self.second = self.load(), self.load("a"), self.load("b")
         self._sizes: dict[float, int] = {}
 
-    def load(self, on_slice: str | None = None) -> Load:
+    @cached_property
+    def direct(self) -> Load:
+        return self.load()
+
+    def load(self, on_slice: str | None = None, batch: int = 1) -> Load:
+        """Returns once it has run such a batch."""
         command = (self._python, str(Path(__file__).with_name("device_load.py")), self._platform, self._index)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         process = self.rig.spawn(os.sched_getaffinity(0), *self.prefix(on_slice), *command, **pipes)
         assert process.stdin is not None and process.stdout is not None
         load = Load(process.stdin, process.stdout)
-        self.run(load, 0.05, {"size": 1, "batch": 1})
+        self.run(load, 0.05, {"size": 1, "batch": batch})
         return load
 
     def prefix(self, on_slice: str | None) -> list[str]:
@@ -98,12 +102,11 @@ def _two_slices(setting: Setting) -> contextlib.AbstractContextManager[Rig]:
 
 
 def speed(setting: Setting) -> Iterator[Figure]:
-    with _two_slices(setting) as rig:
+    with _rig(setting, slice_of("a", 100, 2048)) as rig:
         bench = _Bench(rig)
-        rig.vnpu("slice-delete", "b")
-        rig.vnpu("slice-resize", "a", "--share", "100", "--memory", "2GiB")
+        loads = bench.load("a"), bench.direct
         for length in (_USUAL, _SHORT):
-            own, direct = (partial(bench.rate, load, 1, bench.kernels(length)) for load in (bench.first, bench.direct))
+            own, direct = (partial(bench.rate, load, 1, bench.kernels(length)) for load in loads)
             yield median_of(
                 f"kernels of {length * 1000:g} ms, over no shim", "x", interleaved(own, direct, setting.rounds(15))
             )
@@ -123,7 +126,7 @@ def _speed_of(name: str, prefix: list[str]) -> float:
 def shares(setting: Setting) -> Iterator[Figure]:
     with _two_slices(setting) as rig:
         bench = _Bench(rig)
-        loads = bench.first, bench.second
+        loads = bench.load("a"), bench.load("b")
         for small, lengths in (
             (25, (_USUAL, _USUAL)),
             (10, (_USUAL, _USUAL)),
@@ -147,7 +150,7 @@ def shares(setting: Setting) -> Iterator[Figure]:
             )
         bench.divide(30, 70)
         capped, direct = (
-            partial(bench.rate, bench.first, 4, bench.kernels(_USUAL)),
+            partial(bench.rate, loads[0], 4, bench.kernels(_USUAL)),
             partial(bench.capacity, bench.kernels(_USUAL)),
         )
         yield median_of("a 30% slice alone, over no shim", "x", interleaved(capped, direct, setting.rounds(7)))
@@ -157,15 +160,16 @@ def priority(setting: Setting) -> Iterator[Figure]:
     """The high priority asks for a fifth of the device, as in XSched's paper."""
     with _two_slices(setting) as rig:
         bench = _Bench(rig)
+        high, busy = bench.load("a"), bench.load("b")
         bench.divide(50, 50, "weighted", "high")
         flat_out, requests = bench.kernels(_USUAL), bench.kernels(_USUAL) | {"period": 5 * _REQUEST}
         alone: list[float] = []
         beside: list[float] = []
         for _ in range(setting.rounds(10)):
             alone += bench.run(bench.direct, 5, requests)["latencies"]
-            bench.second.start(5.5, **flat_out)
-            beside += bench.run(bench.first, 5, requests)["latencies"]
-            bench.second.result()
+            busy.start(5.5, **flat_out)
+            beside += bench.run(high, 5, requests)["latencies"]
+            busy.result()
         for name, of in (("P99", p99), ("median", statistics.median)):
             yield Figure(
                 f"high priority's {name} beside a busy slice, over alone",
@@ -179,7 +183,7 @@ def priority(setting: Setting) -> Iterator[Figure]:
 def memory(setting: Setting) -> Iterator[Figure]:
     with _two_slices(setting) as rig:
         bench = _Bench(rig)
-        loads = [bench.first, *(bench.load("a") for _ in range(3))]
+        loads = [bench.load("a", batch=0) for _ in range(4)]
         for load in loads:
             load.start(0, fill=MIB)
         held = sum(load.result()["held"] for load in loads)
