@@ -107,9 +107,6 @@ def policy(card, request):
 def test_one_to_nine_holds(card, policy):
     sessions = [card.session(name, models.layers(24, 1024)) for name in "ab"]
     feeds = [{"x": session.upload(np.zeros((16384, 1024), np.float32))} for session in sessions]
-    for session, feed in zip(sessions, feeds, strict=True):
-        session.run(None, feed, keep=["y"])
-    deadline = time.monotonic() + 10
 
     def calls(session, feed):
         count = 0
@@ -118,6 +115,8 @@ def test_one_to_nine_holds(card, policy):
         return count
 
     with ThreadPoolExecutor() as pool:
-        small, large = pool.map(calls, sessions, feeds)
+        for seconds in (5, 10):  # In the first round, the small slice pays for loading its model and CUDA's kernels.
+            deadline = time.monotonic() + seconds
+            small, large = pool.map(calls, sessions, feeds)
     print(f"{policy}: {small} calls and {large}, or 1:{large / small:.2f}")
     assert 8 < large / small < 10

@@ -55,7 +55,7 @@ def test_a_card_of_several_cores_computes_on_them_all(host):
 
 ARENA_ON_THE_CPU = """
 import numpy as np, onnxruntime as ort
-from vnpu.card import backend, engine
+from vnpu.card import backend, engine, small_models
 from vnpu.types.engines import Engine
 backend.arena_of(70 << 30)
 memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
@@ -72,6 +72,10 @@ try:
         kept.append(device.to_device(np.full(2 << 20, len(kept), ["float32", "int32"][len(kept) % 2])))
 except Exception as error:
     print(len(kept), type(engine.explained("", error)).__name__, engine.from_device(kept[3])[0])
+session, kept = device.open(small_models.unary("Neg", "float32"), device.options()), kept[:1]
+for _ in range(20):  # A kept output must not hold on to the input of its call.
+    kept.append(device.run_bound(session, ["y"], {"x": device.to_device(np.ones(2 << 20, "f"))}, ["y"], {}, None)[0])
+    del kept[:-4]
 """
 
 

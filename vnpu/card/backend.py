@@ -116,7 +116,7 @@ class Backend:
             else:
                 binding.bind_ortvalue_output(name, into[name])
         session.run_with_iobinding(binding, options)
-        results = zip(names, binding.get_outputs(), strict=True)
+        results = zip(names, _apart(binding.get_outputs_as_ortvaluevector()), strict=True)
         return [value if name in into or (home and name in keep) else value.numpy() for name, value in results]
 
     def _provider_options(self) -> dict[str, str]:
@@ -135,6 +135,13 @@ class Backend:
         kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
         memory = onnxruntime.OrtMemoryInfo("Cuda", kinds[0], 0, kinds[1])
         onnxruntime.create_and_register_allocator_v2(self.engine.provider.name, memory, {}, arena_of(self._memory))
+
+
+def _apart(outputs: Any) -> Iterator["onnxruntime.OrtValue"]:
+    """Each in a vector of its own. Else it would keep its binding alive, with the call's other tensors and model."""
+    for index in range(len(outputs)):
+        (own := type(outputs)()).push_back(outputs[index])
+        yield onnxruntime.OrtValue(own[0])
 
 
 def arena_of(limit: int) -> "onnxruntime.OrtArenaCfg":
