@@ -26,6 +26,7 @@ from vnpu.wire.pattern import Pattern, is_plain_call
 T = TypeVar("T")
 _NOTHING = memoryview(b"")
 _LONGEST_NAME = 60
+_Input = tuple[str, Document, int | None, Any]  # Its name, description, handle, and array in the heap.
 
 
 class Shared:
@@ -49,7 +50,7 @@ class _Call(NamedTuple):
     """A request to run or move tensors, once it is checked."""
 
     document: Document
-    inputs: list[tuple[str, Document, int | None, Any]]  # Each one's name, description, handle, and array in the heap.
+    inputs: list[_Input]
     outputs: list[str]
     keep: list[str]
     into: dict[str, int]
@@ -177,15 +178,18 @@ class Client:
 
     def _checked(self, document: Document) -> _Call:
         if self._call is None or self._call.document is not document:  # A repeated request comes as the same object.
-            inputs, staged = [], 0
+            inputs: list[_Input] = []
+            staged = 0
             for entry in field(document, "inputs", list):
-                name, in_heap = field(entry, "name", str), None
-                if "at" in entry:
-                    if self._heap is None or document["op"] != "run":
-                        raise ProtocolError("Only a call on a connection with a heap can have an input there.")
-                    in_heap = tensors.lying_in(self._heap.memory, entry)
-                    staged += in_heap.nbytes if entry["at"] < STAGING_SIZE else 0
-                inputs.append((name, entry, optional(entry, "handle", int), in_heap))
+                name = field(entry, "name", str)
+                if "at" not in entry:
+                    inputs.append((name, entry, field(entry, "handle", int) if "handle" in entry else None, None))
+                    continue
+                if self._heap is None or document["op"] != "run":
+                    raise ProtocolError("Only a call on a connection with a heap can have an input there.")
+                in_heap = tensors.lying_in(self._heap.memory, entry)
+                staged += in_heap.nbytes if entry["at"] < STAGING_SIZE else 0
+                inputs.append((name, entry, None, in_heap))
             outputs, keep = list_of(str, document, "outputs"), list_of(str, document, "keep")
             into = optional(document, "into", dict) or {}
             self._call = _Call(document, inputs, outputs, keep, {name: field(into, name, int) for name in into}, staged)
@@ -267,12 +271,15 @@ class Client:
             raise engine.explained("The tensor cannot be moved", error) from None
 
     def _reply(self, call: _Call, outputs: list[tuple[str, Any, str | None]], lent: dict[int, int]) -> Reply:
-        descriptions, parts, kept, has_large = [], [], {}, False
+        descriptions, parts, kept, has_large = [], [], {}, bool(lent)
         for index, (name, value, narrow_type) in enumerate(outputs):
-            is_large, part = type(value) is np.ndarray and value.nbytes >= LARGE and value.dtype != object, _NOTHING
             if index in lent:
-                description = engine.described(name, value, narrow_type) | {"at": lent[index]}
-            elif name in call.into:
+                dtype = narrow_type or tensors.STANDARD[value.dtype]
+                descriptions.append({"name": name, "dtype": dtype, "shape": value.shape, "at": lent[index]})
+                parts.append(_NOTHING)
+                continue
+            is_large, part = type(value) is np.ndarray and value.nbytes >= LARGE and value.dtype != object, _NOTHING
+            if name in call.into:
                 description, is_large = {"name": name, "into": call.into[name]}, False
             elif name in call.keep or (is_large and "keep_large" in call.document):
                 handle, is_large = next(self._handles), is_large and name not in call.keep

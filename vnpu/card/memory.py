@@ -13,6 +13,7 @@ from vnpu.types.errors import BadInput
 from vnpu.wire.heap import LARGE, READ_WRITE, STAGING_SIZE, UNMAPPED, bytes_at, libc, map_file
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_first_byte = ctypes.c_char.from_buffer  # Four times as quick as asking numpy for an address.
 _library = ctypes.PyDLL(None)  # It is preloaded.
 _library.vnpu_open.argtypes = (ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)
 _library.vnpu_open.restype = _library.vnpu_claim.restype = ctypes.c_size_t
@@ -88,8 +89,8 @@ class Heap:
         """The place and size of each output that lies in the heap, by its index."""
         found, start = {}, self._mapping.start
         for index, output in enumerate(outputs):
-            if type(output) is np.ndarray and output.nbytes >= LARGE:
-                address = output.__array_interface__["data"][0]
+            if type(output) is np.ndarray and output.nbytes >= LARGE and not output.dtype.hasobject:
+                address = ctypes.addressof(_first_byte(output))
                 if size := _library.vnpu_claim(address):
                     found[index] = address - start, size
         _library.vnpu_end_call()

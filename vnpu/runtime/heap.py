@@ -21,6 +21,7 @@ from vnpu.wire.tensors import Tensor
 _MADV_POPULATE_WRITE = 23  # Linux 5.14.
 _PUNCH_HOLE = 3
 _ALIGNMENT = 64
+_TYPE_CODES = {name: holder.str for name, holder in tensors.HOLDERS.items()}
 _heaps: weakref.WeakSet[Heap] = weakref.WeakSet()
 _before_fork: dict[_Loan, bytes] = {}
 
@@ -52,8 +53,11 @@ class Heap:
 
     def place_of(self, tensor: Tensor) -> int | None:
         """Where it lies, if that is among the lent outputs."""
-        if tensor.base is None or not tensor.flags.c_contiguous:
+        base: object = tensor.base
+        if base is None or not tensor.flags.c_contiguous:
             return None
+        if type(base) is _Loan:  # The base of a view is an array.
+            return base.at if base.heap is self else None
         at: int = tensor.__array_interface__["data"][0] - self._start
         return at if STAGING_SIZE <= at < self._size else None
 
@@ -65,12 +69,12 @@ class Heap:
         return at + tensor.nbytes + -tensor.nbytes % _ALIGNMENT
 
     def borrow(self, description: Document) -> Tensor:
-        loan, at, holder = _Loan(), description["at"], tensors.HOLDERS[description["dtype"]]
+        loan, at, kind = _Loan(), description["at"], _TYPE_CODES[description["dtype"]]
         loan.heap, loan.at = self, at
         place, shape = (self._start + at, False), tuple(description["shape"])
-        loan.__array_interface__ = {"data": place, "shape": shape, "typestr": holder.str, "version": 3}
+        loan.__array_interface__ = {"data": place, "shape": shape, "typestr": kind, "version": 3}
         tensor = np.asarray(loan)
-        loan.size = tensor.nbytes + -tensor.nbytes % LARGE
+        loan.size = -(-tensor.nbytes // LARGE) * LARGE
         self._loans[at] = weakref.ref(loan)
         return tensor
 

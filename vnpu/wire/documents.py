@@ -12,10 +12,11 @@ Document = dict[str, Any]
 Handlers = Mapping[str, Callable[[Document], "Document | None"]]
 MAX_DOCUMENT = 1 << 20
 T = TypeVar("T")
+_encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 def encode(document: Document) -> bytes:
-    return json.dumps(document, separators=(",", ":")).encode()
+    return _encoder.encode(document).encode()
 
 
 def decode(data: bytes | bytearray) -> Document:
@@ -42,7 +43,7 @@ def optional(document: object, key: str, kind: type[T]) -> T | None:
 
 def list_of(kind: type, document: Document, key: str) -> list[Any]:
     items = optional(document, key, list) or []
-    if not all(type(item) is kind for item in items):
+    if not {*map(type, items)} <= {kind}:
         raise BadInput(f"'{key}' must be a list of {'names' if kind is str else 'numbers'}.")
     return items
 
