@@ -13,9 +13,7 @@ from vnpu.types.errors import VnpuError
 log = logging.getLogger(__name__)
 ASCEND_INSTALL_INFO = Path("/etc/ascend_install.info")
 _NVIDIA_FOLDER = "/usr/local/nvidia/lib64"  # CUDA's own images look there.
-_NVIDIA_LIBRARY = re.compile(
-    r"\t(lib(?:cuda|cudadebugger|nvcuvid|nvidia-(?!container)[\w-]+)\.so\S*) \(.*64.*\) => (.+)"
-)
+_NVIDIA_LIBRARY = re.compile(r"lib(cuda|cudadebugger|nvcuvid|nvidia-(?!container)[\w-]+)\.so")
 _TIMEOUT = 120
 
 
@@ -36,7 +34,7 @@ def of_nvidia() -> DriverFiles:
             return DriverFiles({}, edits={key: shared[key] for key in ("mounts", "hooks", "env") if key in shared})
         except (VnpuError, ValueError, KeyError) as error:
             log.info("The driver's libraries are taken from ldconfig, since nvidia-ctk did not list them: %s", error)
-    listing = tools.run("ldconfig", "--print-cache", timeout=_TIMEOUT).stdout if tools.find("ldconfig") else ""
-    mounts = {f"{_NVIDIA_FOLDER}/{name}": path for name, path in reversed(_NVIDIA_LIBRARY.findall(listing))}
+    known = reversed(tools.cached_libraries())
+    mounts = {f"{_NVIDIA_FOLDER}/{name}": path for name, path in known if _NVIDIA_LIBRARY.match(name)}
     program = {"/usr/bin/nvidia-smi": path} if (path := tools.find("nvidia-smi")) else {}
     return DriverFiles(mounts | program, (_NVIDIA_FOLDER,) if mounts else ())

@@ -34,11 +34,11 @@ _ADDRESS = re.compile(r"[0-9a-f]*([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 def libraries_of(name: str) -> dict[str, str]:
     """Where the dynamic linker would find them, or else where their vendor installs them."""
     platform = PLATFORMS[name]
-    listing = tools.run("ldconfig", "--print-cache").stdout if tools.find("ldconfig") else ""
+    known = tools.cached_libraries()
     own = shim_files.without_ours(os.environ.get("LD_LIBRARY_PATH", ""))
     found = {}
     for library in platform.libraries:
-        cached = re.findall(rf"\t{re.escape(library)} \(.*64.*\) => (.+)", listing)
+        cached = [path for soname, path in known if soname == library]
         usual = [path for folder in platform.folders for path in sorted(glob.glob(f"{folder}/{library}"))]
         paths = [*(os.path.abspath(f"{folder}/{library}") for folder in own), *cached, *usual]
         if path := next(filter(os.path.exists, paths), None):

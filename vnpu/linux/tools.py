@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -88,6 +89,12 @@ def run(
     if check and result.returncode != 0:
         raise VnpuError(f"{program} failed: {last_lines(result.stderr or result.stdout)}")
     return result
+
+
+def cached_libraries() -> list[tuple[str, str]]:
+    """The name and path of each 64-bit library that ldconfig knows, in the dynamic linker's order."""
+    listing = run("ldconfig", "--print-cache").stdout if find("ldconfig") else ""
+    return re.findall(r"\t(\S+) \(.*64.*\) => (.+)", listing)
 
 
 def _end(process: subprocess.Popen[str]) -> None:
