@@ -13,7 +13,7 @@ from vnpu.types.errors import BadInput
 from vnpu.wire.heap import LARGE, READ_WRITE, STAGING_SIZE, UNMAPPED, bytes_at, libc, map_file
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_first_byte = ctypes.c_char.from_buffer  # Four times as quick as asking numpy for an address.
+_first_byte: Any = ctypes.c_char.from_buffer  # Four times as quick as asking numpy for an address.
 _library = ctypes.PyDLL(None)  # It is preloaded.
 _library.vnpu_open.argtypes = (ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)
 _library.vnpu_open.restype = _library.vnpu_claim.restype = ctypes.c_size_t

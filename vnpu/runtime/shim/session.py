@@ -71,11 +71,6 @@ class InferenceSession(runtime.InferenceSession):
             _put(name, bound, result) for (name, bound), result in zip(outputs.items(), results, strict=True)
         ]
 
-    def holds(self, tensor: DeviceTensor) -> bool:
-        return (
-            any(replica.connection is tensor._connection for replica in self._replicas) and tensor._connection.alive()
-        )
-
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
 
@@ -144,7 +139,8 @@ class InferenceSession(runtime.InferenceSession):
             request = {"op": "run", "outputs": request["outputs"], "keep": []}
         if not values:
             return super()._run(request, feed, run_options)
-        placed = {key: value.for_call(self, may_keep) for key, value in values.items()}
+        living = [own for replica in self._replicas if (own := replica.connection) and own.alive()]
+        placed = {key: value.for_call(self, living, may_keep) for key, value in values.items()}
         into = {
             name: placed[id(value)] for name, value in buffers.items() if isinstance(placed[id(value)], DeviceTensor)
         }

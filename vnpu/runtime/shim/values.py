@@ -137,11 +137,11 @@ class OrtValue:
             self._here, self._was_fetched = self._kept.numpy(), True
         self._kept, self._uses = None, 0
 
-    def for_call(self, session: Any, may_move: bool = True) -> Any:
-        """An array, or its tensor on that session's slice. One that is used again and again moves there."""
+    def for_call(self, session: Any, connections: Sequence[object], may_move: bool) -> Any:
+        """An array, or its tensor on one of those connections. One that is used again and again moves to the slice."""
         kept = self._kept
         if kept is not None:
-            if session.holds(kept):
+            if kept._connection in connections:
                 return kept
             self.fetch()
         self._uses += may_move
