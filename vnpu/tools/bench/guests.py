@@ -4,18 +4,17 @@ import functools
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from vnpu.card.gate import cpu_seconds
 from vnpu.libvirt import emulators
 from vnpu.linux import daemons
 from vnpu.tools.bench.figures import Figure, interleaved, median_of
 from vnpu.tools.bench.rig import Rig, Setting, guest_images, own_command, rig_with, slice_of
-from vnpu.tools.bench.speed import IN_JOB, WHOLE_CARD, over_direct
+from vnpu.tools.bench.speed import WHOLE_CARD, over_direct
 from vnpu.types.transports import IVSHMEM, TRANSPORTS, VFIO_USER
 
 _VOLUME = "/var/lib/containers/storage/volumes/pipes/_data"
-_PIPES = "0<> /tmp/orders 1<> /tmp/answers"
 
 
 def _vm(name: str, **more: object) -> dict[str, object]:
@@ -27,7 +26,7 @@ def _shell(rig: Rig, vm: str, script: str) -> str:
     return rig.vnpu("guest-exec", vm, "--", "sh", "-c", script)
 
 
-def _rate(rig: Rig, vm: str, pipes: str = "/tmp") -> float:
+def _rate(rig: Rig, vm: str, pipes: str) -> float:
     answer = _shell(rig, vm, f"""echo '{{"seconds": 2}}' > {pipes}/orders; head -n 1 {pipes}/answers""")
     return float(json.loads(answer)["rate"])
 
@@ -42,10 +41,17 @@ def from_guest(setting: Setting) -> Iterator[Figure]:
 
 
 def _in_guest(rig: Rig, where: str) -> Iterator[Figure]:
-    rate = functools.partial(_rate, rig, "vnpu-bench")
-    _shell(rig, "vnpu-bench", f"mkfifo /tmp/orders /tmp/answers; vnpu exec a -- {IN_JOB} {_PIPES} 2> /tmp/errors &")
-    rate()
-    yield over_direct(rig, "resnet50", where, rate, seconds=1)
+    def started(model: str) -> Callable[[], float]:
+        load = f"vnpu exec a -- python3 /job/load.py /job/{model}.onnx 0<> orders 1<> answers 2> errors"
+        _shell(rig, "vnpu-bench", f"mkdir /tmp/{model}; cd /tmp/{model}; mkfifo orders answers; {load} &")
+        rate = functools.partial(_rate, rig, "vnpu-bench", f"/tmp/{model}")
+        rate()
+        return rate
+
+    yield over_direct(rig, "resnet50", where, started("resnet50"), seconds=1)
+    for model, subject in (("empty", "an empty call"), ("image", "a call that only takes resnet50's input")):
+        rate = started(model)
+        yield median_of(f"{subject}, from {where}", "ms", [1000 / rate() for _ in range(rig.setting.rounds(5))])
     status, port = rig.status(), daemons.pid_of(rig.layout.port_folder("a"))
     assert port is not None
     pids = [status["supervisor_pid"], status["scheduler_pid"], status["slices"]["a"]["worker_pid"], port]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import onnx
+import onnx.parser
 
 from vnpu.card import small_models
 from vnpu.linux import daemons, signals, tools
@@ -23,6 +24,7 @@ from vnpu.wire import control
 
 CARD = "npu0"
 _MODELS = Path(onnx.__file__).parent / "backend/test/data/light"
+_IMAGE_SIZE = '<ir_version: 8, opset_import: ["" : 17]> g (float[1, 3, 224, 224] x) => (int64 y) { y = Size(x) }'
 
 
 class Setting(NamedTuple):
@@ -68,6 +70,7 @@ class Rig:
         shutil.copy(Path(__file__).with_name("load.py"), self.job)
         (self.job / "empty.onnx").write_bytes(small_models.unary("Neg", "float32", 1))
         (self.job / "large.onnx").write_bytes(small_models.unary("Neg", "float32", 4 * MIB))
+        (self.job / "image.onnx").write_bytes(onnx.parser.parse_model(_IMAGE_SIZE).SerializeToString())
         for name in ("resnet50", "shufflenet", "vgg19"):
             shutil.copy(_MODELS / f"light_{name}.onnx", self.job / f"{name}.onnx")
 

@@ -13,7 +13,6 @@ from vnpu.tools.bench.rig import Load, Rig, Setting, guest_images, rig_with, sli
 
 _ROUND = 0.5
 WHOLE_CARD = slice_of("a", 100, 1024)
-IN_JOB = "python3 /job/load.py /job/resnet50.onnx"
 _ECHO = "import os, sys\nping, pong = map(int, sys.argv[1:])\nwhile os.eventfd_read(ping): os.eventfd_write(pong, 1)"
 
 
@@ -30,7 +29,7 @@ def from_host(setting: Setting) -> Iterator[Figure]:
 
 
 def from_container(setting: Setting) -> Iterator[Figure]:
-    script = f"until [ -p /job/answers ]; do sleep 0.1; done; {IN_JOB} < /job/orders > /job/answers"
+    script = "cd /job; until [ -p answers ]; do sleep 0.1; done; python3 load.py resnet50.onnx < orders > answers"
     image = guest_images()["container_root"]
     container = {"name": "bench", "image": image, "volumes": ["./job:/job"], "slice": WHOLE_CARD}
     with rig_with(setting, containers=[container | {"command": ["sh", "-c", script]}]) as rig:
