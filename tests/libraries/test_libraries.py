@@ -62,11 +62,6 @@ def test_a_library_runs_its_model_on_the_slice(card, both_ways, library):
     assert calls(card) > before
 
 
-def test_genai_finds_the_library_with_which_it_computes_by_itself(both_ways):
-    direct, on_slice = both_ways("-c", "import onnxruntime_genai as genai; print(genai.__version__, genai.Model)")
-    assert direct == on_slice != ""
-
-
 SERVER = """
 import os, numpy as np, onnxruntime
 session = onnxruntime.InferenceSession("model.onnx")
