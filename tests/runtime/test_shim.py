@@ -109,6 +109,33 @@ def test_what_a_slice_cannot_do_is_named(card):
     assert "LoraAdapter is not available on a vnpu slice. Set VNPU_SHIM=0" in said
 
 
+MEMBERS = """
+import inspect, json, sys, numpy as np, onnxruntime as ort
+from onnxruntime.capi import onnxruntime_inference_collection as collection
+session = ort.InferenceSession("dense.onnx", providers=["CPUExecutionProvider"])
+owners = [ort, session, session.io_binding(), session.get_inputs()[0], session.get_modelmeta(), ort.SessionOptions()]
+owners += [ort.RunOptions(), ort.OrtValue.ortvalue_from_numpy(np.ones(1)), ort.OrtDevice.make("cpu", 0)]
+if not sys.argv[1:]:
+    is_api = lambda name, value: name[0] != "_" and value is not None and not inspect.ismodule(value)
+    print(json.dumps([[name for name in dir(owner) if is_api(name, getattr(owner, name))] for owner in owners]))
+for owner, names in zip(owners, json.loads(sys.argv[1]) if sys.argv[1:] else ()):
+    for name in names:
+        try:
+            getattr(owner, name)
+        except AttributeError as error:
+            assert f"{name} is not available on a vnpu slice" in str(error), error
+print(collection.InferenceSession is ort.InferenceSession, collection.OrtValue is ort.OrtValue, ort.package_name)
+print(collection.get_ort_device_type("cpu"), ort.OrtDeviceVendorId.NVIDIA, ort.ExecutionMode.ORT_PARALLEL)
+print(session._providers, session._provider_options, session._inputs_meta[0], session._outputs_meta[0])
+"""
+
+
+def test_each_public_member_of_onnx_runtime_is_there_or_refused_by_name(card):
+    names, direct = subprocess.check_output([sys.executable, "-c", MEMBERS], text=True, cwd=card.folder).split("\n", 1)
+    assert "run_with_iobinding" in names
+    assert card.run("exec", "a", "--", sys.executable, "-c", MEMBERS, names, cwd=card.folder).stdout == direct
+
+
 TOOLS = """
 import importlib.util, pathlib
 folder = pathlib.Path(importlib.util.find_spec("onnxruntime").submodule_search_locations[0])

@@ -32,13 +32,10 @@ _WITHOUT_EFFECT = (
     "create_and_register_allocator_v2",
 )
 _REFUSED = (
-    "set_seed",
-    "LoraAdapter",
-    "AdapterFormat",
-    "ModelCompiler",
-    "SparseTensor",
+    *("set_seed", "LoraAdapter", "AdapterFormat", "ModelCompiler", "SparseTensor", "print_debug_info"),
     "register_execution_provider_library",
 )
+_BUILD_FACTS = ("package_name", "version", "cuda_version")
 
 
 @functools.cache
@@ -70,8 +67,11 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(
             f"onnxruntime.{name} is not available on a vnpu slice. Set VNPU_SHIM=0 for the real module."
         )
-    if name == "OrtDeviceVendorId" and installed.spec():
-        return getattr(importlib.import_module("onnxruntime.capi.onnxruntime_inference_collection"), name)
+    if name == "OrtDeviceVendorId":
+        return installed.member(name, "onnxruntime_inference_collection")
+    if name in _BUILD_FACTS and installed.spec():
+        facts = importlib.import_module("onnxruntime.capi.onnxruntime_validation").get_package_name_and_version_info()
+        return facts[_BUILD_FACTS.index(name)]
     # `from onnxruntime import quantization` asks here first, and must not load the compiled module.
     if any(os.path.isdir(f"{folder}/{name}") for folder in __path__):
         raise AttributeError(f"onnxruntime.{name} is a package. Import it.")

@@ -10,6 +10,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+NATIVE = "onnxruntime_pybind11_state"
 _PRIVATE_NAME = "_vnpu_onnxruntime"
 
 
@@ -26,9 +27,9 @@ def folders(*within: str) -> list[str]:
 
 
 @functools.cache
-def native() -> ModuleType | None:
-    """Its compiled module, whose usual name is taken."""
-    found = importlib.machinery.PathFinder.find_spec(f"{_PRIVATE_NAME}.onnxruntime_pybind11_state", folders("capi"))
+def capi(name: str) -> ModuleType | None:
+    """A module of that package, whose usual name is taken."""
+    found = importlib.machinery.PathFinder.find_spec(f"{_PRIVATE_NAME}.{name}", folders("capi"))
     if found is None or found.loader is None:
         return None
     importlib.import_module("onnxruntime.capi._ld_preload")
@@ -37,8 +38,8 @@ def native() -> ModuleType | None:
     return module
 
 
-def member(name: str) -> Any:
-    module = None if name.startswith("__") else native()
+def member(name: str, of: str = NATIVE) -> Any:
+    module = None if name.startswith("__") else capi(of)
     if module is None:
         raise AttributeError(f"onnxruntime.{name} is not a part of a vnpu slice. Install onnxruntime beside it.")
     if not hasattr(module, name):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +18,7 @@ from vnpu.types.errors import BadInput
 from vnpu.wire.protobuf import integer, nested, text
 
 from . import installed
+from .refusals import refused
 from .values import OrtValue
 
 _FOLDER = "session.model_external_initializers_file_folder_path"
@@ -30,7 +31,11 @@ _THE_CARDS = (
 )
 
 
-class GraphOptimizationLevel(enum.IntEnum):
+class _Choice(enum.IntEnum):
+    __str__ = enum.Enum.__str__  # As ONNX Runtime prints them.
+
+
+class GraphOptimizationLevel(_Choice):
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -38,22 +43,15 @@ class GraphOptimizationLevel(enum.IntEnum):
     ORT_ENABLE_ALL = 99
 
 
-class ExecutionMode(enum.IntEnum):
+class ExecutionMode(_Choice):
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
-class ExecutionOrder(enum.IntEnum):
+class ExecutionOrder(_Choice):
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
-
-
-def refused(name: str, reason: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise BadInput(f"{name} is not available on a vnpu slice, {reason}. Set VNPU_SHIM=0 for the real module.")
-
-    return refuse
 
 
 @dataclass(eq=False)
@@ -165,7 +163,7 @@ class SessionOptions(_Logged):
 
     def save_optimized(self, model: str | bytes, disabled_optimizers: Iterable[str]) -> None:
         """That runs no model, so the real ONNX Runtime does it, in this process."""
-        if not self.optimized_model_filepath or (native := installed.native()) is None:
+        if not self.optimized_model_filepath or (native := installed.capi(installed.NATIVE)) is None:
             return
         options = native.SessionOptions()
         options.optimized_model_filepath = self.optimized_model_filepath

@@ -13,10 +13,14 @@ from vnpu.wire.documents import Document
 
 from .binding import IOBinding
 from .capi.onnxruntime_pybind11_state import ERRORS
-from .options import SessionOptions, refused
+from .options import SessionOptions
+from .refusals import refused
 from .values import OrtValue, fetch_all
 
 _KINDS = {kind.__name__: kind for kind in (ValueError, TypeError, RuntimeError)} | ERRORS
+# Private in ONNX Runtime, but libraries read them.
+_GETTERS = {"_inputs_meta": "get_inputs", "_outputs_meta": "get_outputs", "_model_meta": "get_modelmeta"}
+_GETTERS |= {"_providers": "get_providers", "_provider_options": "get_provider_options"}
 
 
 def _as_onnx_runtime_would(error: BadInput) -> Exception:
@@ -94,7 +98,15 @@ class InferenceSession(runtime.InferenceSession):
     def get_profiling_start_time_ns(self) -> int:
         return 0
 
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """A slice captures none."""
+
+    create_ortvalue_from_shape_and_type = staticmethod(OrtValue.ortvalue_from_shape_and_type)
+    run_with_ortvaluevector = refused("run_with_ortvaluevector", "which has run_with_ort_values instead")
+
     def __getattr__(self, name: str) -> Any:
+        if name in _GETTERS:
+            return getattr(self, _GETTERS[name])()
         if name.endswith(("_tuning_results", "_memory_infos", "_epdevices", "_dynamic_options", "_assignment_info")):
             return refused(name, "whose card has the provider")
         raise AttributeError(f"'InferenceSession' object has no attribute '{name}'")

@@ -8,7 +8,8 @@ import os
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,26 +18,35 @@ from vnpu.wire import tensors
 from vnpu.wire.element_types import BY_DTYPE, BY_NUMBER
 from vnpu.wire.heap import LARGE
 
+from .refusals import refused
+
 _DEVICE_TYPES = {"cpu": 0, "cuda": 1, "gpu": 1, "webgpu": 1, "dml": 4, "cann": 3, "npu": 3}
 _NOT_SOON = -1000
 _on_slices: weakref.WeakSet[OrtValue] = weakref.WeakSet()
 
 
-class OrtDevice(NamedTuple):
+@dataclass(frozen=True)
+class OrtDevice:
     name: str
     number: int
+    vendor: int = 0
 
     @staticmethod
     def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
         if ort_device_name not in _DEVICE_TYPES:
             raise ValueError(f"Unsupported device type: {ort_device_name}")
-        return OrtDevice(ort_device_name, device_id)
+        return OrtDevice(ort_device_name, device_id, max(vendor_id, 0))
 
     def device_id(self) -> int:
         return self.number
 
     def device_type(self) -> int:
         return _DEVICE_TYPES[self.name]
+
+    def device_vendor_id(self) -> int:
+        return self.vendor
+
+    device_mem_type = refused("device_mem_type", "whose card has the memory")
 
 
 class OrtValue:
@@ -114,6 +124,9 @@ class OrtValue:
 
     def is_sparse_tensor(self) -> bool:
         return False
+
+    as_sparse_tensor = refused("as_sparse_tensor", "which takes no sparse tensor")
+    ort_value_from_sparse_tensor = refused("ort_value_from_sparse_tensor", "which takes no sparse tensor")
 
     def update_inplace(self, data: Any) -> None:
         source = data.numpy() if isinstance(data, OrtValue) else data
