@@ -1,6 +1,7 @@
 """How long a slice waits for the card."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 
 from vnpu.tools.bench.figures import Figure, median_of, p99
@@ -45,10 +46,15 @@ def priority(setting: Setting) -> Iterator[Figure]:
 def wake(setting: Setting) -> Iterator[Figure]:
     with rig_with(setting, "weighted", slices=[slice_of("waker", 50), slice_of("back", 50)]) as rig:
         waker, back = rig.on_slice("waker", "empty"), rig.on_slice("back", setting.model)
-        waits: dict[str, list[float]] = {"on an idle card": [], "beside a busy slice": []}
+        waits: dict[str, list[float]] = defaultdict(list)
         for _ in range(setting.rounds(10)):
-            for own, background in zip(waits.values(), (None, back), strict=True):
-                own += [1000 * seconds for seconds in _latencies(waker, 1, 0.04, background)]
+            for name, priority, background in (
+                ("on an idle card", "normal", None),
+                ("beside a busy slice", "normal", back),
+                ("beside a busy slice, with a high priority", "high", back),
+            ):
+                rig.vnpu("slice-resize", "waker", "--priority", priority)
+                waits[name] += [1000 * seconds for seconds in _latencies(waker, 1, 0.04, background)]
     for name, own in waits.items():
         yield median_of(f"a waking slice's first call {name}", "ms", own)
         yield Figure(f"a waking slice's first call {name}: P99", "ms", p99(own), None, len(own))
