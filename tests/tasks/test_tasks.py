@@ -55,7 +55,7 @@ def test_a_task_runs_each_model_on_a_slice_of_its_own_and_swaps_one_for_another(
     assert card.run("task-logs", "two", "--follow").stdout == "30 -4.0\n50 2.0\n30 2.0\n-4.0 secret-word a=b\n"
     (row,) = card.json("task-wait", "two")
     assert (row["state"], row["exit_code"], row["owner"], row["cards"]) == ("finished", 0, "alice", ["npu0"])
-    assert all(held.pop("busy_seconds") > 0 and held.pop("peak_memory") is not None for held in row["slices"])
+    assert all(held.pop("busy_seconds") > 0 and held.pop("peak_memory") < MIB for held in row["slices"])
     assert row["slices"] == [
         {"label": "first", "name": f"task-{row['id']}-first", "card": "npu0", "share": 30, "memory": 128 * MIB},
         {"label": "second", "name": f"task-{row['id']}-second", "card": "npu0", "share": 50, "memory": 512 * MIB},
@@ -64,6 +64,15 @@ def test_a_task_runs_each_model_on_a_slice_of_its_own_and_swaps_one_for_another(
     assert rig.slices() == []
     assert not any(b"secret-word" in path.read_bytes() for path in card.layout.state.glob("tasks/*/order*"))
     assert b"secret-word" not in (card.layout.state / "tasks.sqlite").read_bytes()
+
+
+def test_a_finished_task_keeps_its_peak_memory(rig, card, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(models.layers(8, 1024))
+    program = sys.executable, "-c", "import onnxruntime; onnxruntime.InferenceSession('m.onnx')"
+    card.run("task-submit", "--name=heavy", "--slice=share=50,memory=128M", "--", *program, cwd=tmp_path)
+    card.run("task-wait", "heavy")
+    eventually(lambda: not card.names("slice-list"))
+    assert 32 * MIB <= card.json("task-info", "heavy")["slices"][0]["peak_memory"] < 48 * MIB
 
 
 def test_a_task_says_why_it_waits_and_starts_when_a_slice_is_deleted(rig, card):

@@ -5,7 +5,7 @@ import time
 import pytest
 from lxml import etree
 
-from tests.support import workloads
+from tests.support import models, workloads
 from tests.support.hot_plug import holdings
 from tests.support.machine import eventually
 from tests.support.workloads import TRANSPORT, classified, output_of
@@ -50,6 +50,33 @@ def test_vm_container_mode_with_a_users_image_carried_in(host, guest):
 
 def test_a_tensor_larger_than_the_window_and_clear_errors(guest):
     assert guest.run("vnpu", "exec", "a", "--", "python3", "/job/strain.py", "130").stdout == workloads.STRAIN_OUTPUT
+
+
+BOUND_AND_CANCELLED = """
+import sys, threading, numpy as np, onnxruntime as ort
+step, endless = (ort.InferenceSession(bytes.fromhex(model)) for model in sys.argv[1:])
+cache = ort.OrtValue.ortvalue_from_numpy(np.zeros(1 << 20, "f"))
+for number in range(20):
+    binding = step.io_binding()
+    binding.bind_ortvalue_input("past", cache)
+    binding.bind_cpu_input("new", np.float32([number]))
+    binding.bind_output("now")
+    step.run_with_iobinding(binding)
+    (cache,) = binding.get_outputs()
+options = ort.RunOptions()
+threading.Timer(1, setattr, (options, "terminate", True)).start()
+try:
+    endless.run(None, {"rounds": np.array(1 << 40)}, options)
+except ort.capi.onnxruntime_pybind11_state.Fail:
+    print(*np.unique(cache.numpy()))
+"""
+
+
+def test_a_bound_cache_stays_on_the_card_and_a_call_is_cancelled(host, guest):
+    step = models.parsed("g (float[n] past, float[1] new) => (float[n] now) { now = Add(past, new) }")
+    program, before = ("python3", "-c", BOUND_AND_CANCELLED, step.hex(), models.spinner().hex()), host.bytes_moved("a")
+    assert guest.run("vnpu", "exec", "a", "--", *program).stdout == "190.0\n"
+    assert host.bytes_moved("a") - before < 9 << 20  # Once each way.
 
 
 def test_a_guest_cuts_its_own_slice_and_the_host_enforces_it(guest):
