@@ -75,6 +75,19 @@ def test_no_array_ever_changes_behind_its_owner(card, steps):
             np.testing.assert_array_equal(array, expected)
 
 
+def test_lent_and_copied_tensors_of_several_shapes_keep_their_order(card):
+    graph = "g (float[n] a, float[m] b, int32[n] c) => (float[n] p, float q, float[m] r, int32[n] s, float[n] t) "
+    model = parsed(graph + "{ p = Neg(a) q = ReduceMax<keepdims = 0>(b) r = Add(b, q) s = Neg(c) t = Abs(a) }")
+    feed = {"a": np.arange(MIB, dtype="f"), "b": np.ones(2 * MIB, "f"), "c": np.arange(MIB, dtype="i")}
+    session, names = card.session("a", model), list("tqrspqt")
+    for _ in range(4):
+        outputs = session.run(names, feed)
+        for got, expected in zip(outputs, models.directly(model, feed, names), strict=True):
+            np.testing.assert_array_equal(got, expected, strict=True)
+        feed = {"c": outputs[3], "a": outputs[4], "b": outputs[2]}
+    assert all(map(is_shared, feed.values()))
+
+
 def test_a_program_may_collect_more_outputs_than_the_slice_holds(card):
     session = lending(card)
     outputs = [negated(session, np.full(8 * MIB, number, "f")) for number in range(20)]

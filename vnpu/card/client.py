@@ -3,7 +3,8 @@
 import itertools
 import json
 import weakref
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,7 +21,7 @@ from vnpu.card.tracer import PROFILED_CALLS, Tracer
 from vnpu.types.errors import CANCELLED, BadInput, NotFound, ProtocolError, VnpuError
 from vnpu.wire import documents, tensors, values
 from vnpu.wire.documents import Document, field, list_of, optional
-from vnpu.wire.heap import LARGE, STAGING_SIZE
+from vnpu.wire.heap import LARGE, Groups, lent_field
 from vnpu.wire.pattern import Pattern, is_plain_call
 
 T = TypeVar("T")
@@ -51,6 +52,7 @@ class _Call(NamedTuple):
 
     document: Document
     inputs: list[_Input]
+    lent: dict[str, tensors.Tensor]  # The other inputs.
     outputs: list[str]
     keep: list[str]
     into: dict[str, int]
@@ -179,21 +181,25 @@ class Client:
     def _checked(self, document: Document) -> _Call:
         if self._call is None or self._call.document is not document:  # A repeated request comes as the same object.
             inputs: list[_Input] = []
-            staged = 0
             for entry in field(document, "inputs", list):
-                name = field(entry, "name", str)
-                if "at" not in entry:
-                    inputs.append((name, entry, field(entry, "handle", int) if "handle" in entry else None, None))
-                    continue
-                if self._heap is None or document["op"] != "run":
-                    raise ProtocolError("Only a call on a connection with a heap can have an input there.")
-                in_heap = tensors.lying_in(self._heap.memory, entry)
-                staged += in_heap.nbytes if entry["at"] < STAGING_SIZE else 0
-                inputs.append((name, entry, None, in_heap))
+                name, handle = field(entry, "name", str), optional(entry, "handle", int)
+                in_heap = self._in_heap(document, entry, [entry["at"]])[0] if "at" in entry else None
+                inputs.append((name, entry, handle, in_heap))
+            staged = sum(in_heap.nbytes for *_, in_heap in inputs if in_heap is not None)
+            lent: dict[str, tensors.Tensor] = {}
+            for group in optional(document, "lent", list) or ():
+                places = field(group, "at", dict)
+                lent.update(zip(places, self._in_heap(document, group, places.values()), strict=True))
             outputs, keep = list_of(str, document, "outputs"), list_of(str, document, "keep")
             into = optional(document, "into", dict) or {}
-            self._call = _Call(document, inputs, outputs, keep, {name: field(into, name, int) for name in into}, staged)
+            into = {name: field(into, name, int) for name in into}
+            self._call = _Call(document, inputs, lent, outputs, keep, into, staged)
         return self._call
+
+    def _in_heap(self, request: Document, description: Document, places: Collection[int]) -> list[tensors.Tensor]:
+        if self._heap is None or request["op"] != "run":
+            raise ProtocolError("Only a call on a connection with a heap can have an input there.")
+        return tensors.lying_in(self._heap.memory, description, places)
 
     def _inputs(self, call: _Call, parts: list[bytearray]) -> list[tuple[str, Any, str | None]]:
         """Each one's name, value, and true type if the value holds that as integers."""
@@ -214,7 +220,8 @@ class Client:
         return self._kept[handle]
 
     def _run(self, request: Request, parts: list[bytearray], launch: Launch) -> Reply:
-        call, model, feed = self._checked(request.document), self._model, {}
+        call, model = self._checked(request.document), self._model
+        feed: dict[str, Any] = dict(call.lent)
         if model is None:
             raise ProtocolError("Expected a request to load a model first.")
         for name, value, narrow_type in self._inputs(call, parts):
@@ -272,11 +279,10 @@ class Client:
 
     def _reply(self, call: _Call, outputs: list[tuple[str, Any, str | None]], lent: dict[int, int]) -> Reply:
         descriptions, parts, kept, has_large = [], [], {}, bool(lent)
+        groups: Groups = defaultdict(dict)
         for index, (name, value, narrow_type) in enumerate(outputs):
             if index in lent:
-                dtype = narrow_type or tensors.STANDARD[value.dtype]
-                descriptions.append({"name": name, "dtype": dtype, "shape": value.shape, "at": lent[index]})
-                parts.append(_NOTHING)
+                groups[narrow_type or tensors.STANDARD[value.dtype], value.shape][index] = lent[index]
                 continue
             is_large, part = type(value) is np.ndarray and value.nbytes >= LARGE and value.dtype != object, _NOTHING
             if name in call.into:
@@ -293,4 +299,4 @@ class Client:
         self._kept.update(kept)  # Only now, since the client never hears the handles of a call that fails.
         if call.document["op"] == "run":
             self._has_large_outputs = has_large
-        return {"outputs": descriptions, "lent": True} if lent else {"outputs": descriptions}, parts
+        return {"outputs": descriptions, **lent_field(groups)}, parts

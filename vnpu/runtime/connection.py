@@ -92,7 +92,7 @@ class Ticket:
 
     __slots__ = ("number", "parts", "reply")
     number: int
-    parts: list[Any] | None  # Bytes, or a lent array.
+    parts: list[bytearray] | None
 
     def __init__(self) -> None:
         self.reply: Document | None = None
@@ -168,7 +168,7 @@ class Connection:
         self.routine, staging = None, self.heap.staging if self.heap else None
         if reply is self._last_reply:
             self.routine = Routine.of(self._channel.queue, request | {"parts": list(map(len, parts))}, reply, staging)
-        self._last_reply = reply
+        self._last_reply = None if "lent" in reply else reply  # Its arrays must go back once the program drops them.
 
     def send_again(self, routine: Routine, inputs: Iterable[Any]) -> Ticket | None:
         """Only while no other call is under way. `wait_again` must follow, or after any exception `close`."""
@@ -257,8 +257,7 @@ class Connection:
             reply, parts = message
             # A reply without a number is to the oldest request.
             ticket = self._tickets.pop(reply["id"] if "id" in reply else next(iter(self._tickets)))
+            if "lent" in reply and self.heap is not None:  # At once, so that they go back even if nobody waits.
+                reply = reply | {"lent": self.heap.borrow(reply["lent"])}
             ticket.reply, ticket.parts = reply, parts
-            if "lent" in reply and parts is not None and self.heap is not None:
-                borrow, rows = self.heap.borrow, reply["outputs"]
-                ticket.parts = [borrow(row) if "at" in row else part for row, part in zip(rows, parts, strict=True)]
         self._channel.notify()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
 import os
 import sys
@@ -21,7 +22,6 @@ from vnpu.wire.tensors import Tensor
 _MADV_POPULATE_WRITE = 23  # Linux 5.14.
 _PUNCH_HOLE = 3
 _ALIGNMENT = 64
-_TYPE_CODES = {name: holder.str for name, holder in tensors.HOLDERS.items()}
 _heaps: weakref.WeakSet[Heap] = weakref.WeakSet()
 _before_fork: dict[_Loan, bytes] = {}
 
@@ -68,15 +68,20 @@ class Heap:
         np.ndarray(tensor.shape, tensor.dtype, self.staging, at)[...] = tensor
         return at + tensor.nbytes + -tensor.nbytes % _ALIGNMENT
 
-    def borrow(self, description: Document) -> Tensor:
-        loan, at, kind = _Loan(), description["at"], _TYPE_CODES[description["dtype"]]
-        loan.heap, loan.at = self, at
-        place, shape = (self._start + at, False), tuple(description["shape"])
-        loan.__array_interface__ = {"data": place, "shape": shape, "typestr": kind, "version": 3}
-        tensor = np.asarray(loan)
-        loan.size = -(-tensor.nbytes // LARGE) * LARGE
-        self._loans[at] = weakref.ref(loan)
-        return tensor
+    def borrow(self, groups: list[Document]) -> dict[int, Tensor]:
+        """The outputs that a reply has lent, by their indexes."""
+        found = {}
+        for group in groups:
+            shape, dtype = tuple(group["shape"]), group["dtype"]
+            code, is_extended = tensors.HOLDERS[dtype].str, dtype in tensors.EXTENDED
+            size = -(-math.prod(shape) * tensors.HOLDERS[dtype].itemsize // LARGE) * LARGE
+            for index, at in group["at"].items():
+                loan, place = _Loan(), (self._start + at, False)
+                loan.heap, loan.at, loan.size = self, at, size
+                loan.__array_interface__ = {"data": place, "shape": shape, "typestr": code, "version": 3}
+                self._loans[at], tensor = weakref.ref(loan), np.asarray(loan)
+                found[int(index)] = tensors.with_true_type(tensor, dtype) if is_extended else tensor
+        return found
 
     def take_back(self, at: int, size: int) -> None:
         """Any thread's collector may call this, at any time."""

@@ -6,6 +6,7 @@ import contextlib
 import os
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from vnpu.runtime.model_source import ModelSource
 from vnpu.types.errors import DoesNotFit, NotFound, VnpuError
 from vnpu.wire import documents, tensors, values
 from vnpu.wire.documents import Document
-from vnpu.wire.heap import LARGE, STAGING_SIZE
+from vnpu.wire.heap import LARGE, STAGING_SIZE, Groups, lent_field
 
 _NOTHING = memoryview(b"")
 _replicas: weakref.WeakSet[Replica] = weakref.WeakSet()
@@ -134,10 +135,10 @@ class Replica:
             if "into" in row:
                 outputs.append(request["into"][row["name"]])
                 continue
-            if "at" not in row:
-                self._wants_heap |= len(part) >= LARGE
-                part = values.unpack(row, part)
-            outputs.append(tensors.with_true_type(part, row["dtype"]) if row["dtype"] in tensors.EXTENDED else part)
+            self._wants_heap |= len(part) >= LARGE
+            outputs.append(tensors.with_true_type(values.unpack(row, part), row["dtype"]))
+        for index in sorted(lent := reply.get("lent", ())):
+            outputs.insert(index, lent[index])
         return outputs
 
     def close(self) -> None:
@@ -177,7 +178,7 @@ class Replica:
                 if heap is not None and heap.staging_lock.acquire(False):
                     staging = heap.staging_lock
                 inputs, parts = self._described(connection, feed, heap, 0 if staging else STAGING_SIZE)
-                request = {**request, "inputs": inputs}
+                request = request | inputs
                 if "into" in request:
                     request["into"] = {name: _handle(connection, name, own) for name, own in request["into"].items()}
                 request |= (freed := _let_go(connection))
@@ -191,24 +192,26 @@ class Replica:
 
     def _described(
         self, connection: Connection, feed: Mapping[str, Any], heap: Heap | None, staged: int
-    ) -> tuple[list[Document], list[Any]]:
+    ) -> tuple[Document, list[Any]]:
+        """The fields of a request that give its inputs, and its parts."""
         descriptions, parts = [], []
+        groups: Groups = defaultdict(dict)
         for name, value in feed.items():
             description, part = None, _NOTHING
             if isinstance(value, DeviceTensor):
                 description = {"name": name, "handle": _handle(connection, name, value)}
             elif isinstance(value, np.ndarray) and value.nbytes >= LARGE and value.dtype in tensors.STANDARD:
-                self._wants_heap = True
-                at = heap and heap.place_of(value)
-                if heap and at is None and (end := heap.stage(value, staged)):
-                    at, staged = staged, end
-                if at is not None:
-                    description = {"name": name, "dtype": tensors.STANDARD[value.dtype], "shape": value.shape, "at": at}
+                self._wants_heap, dtype = True, tensors.STANDARD[value.dtype]
+                if heap and (at := heap.place_of(value)) is not None:
+                    groups[dtype, value.shape][name] = at
+                    continue
+                if heap and (end := heap.stage(value, staged)):
+                    description, staged = {"name": name, "dtype": dtype, "shape": value.shape, "at": staged}, end
             if description is None:
                 description, part = values.pack(name, value)
             descriptions.append(description)
             parts.append(part)
-        return descriptions, parts
+        return {"inputs": descriptions, **lent_field(groups)}, parts
 
 
 def home_of(feed: Mapping[str, Any]) -> Replica | None:

@@ -6,7 +6,6 @@ never blocks a server.
 
 from __future__ import annotations
 
-import itertools
 import struct
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -20,7 +19,6 @@ from vnpu.wire.ring import Queue
 MAGIC = b"vNPU"
 PREFIX = struct.Struct("<4sI")
 MAX_PARTS = 65536
-_EMPTY = bytearray()  # As are the parts of a language model's cache, which lies elsewhere.
 _JOINED = 8192  # Copying so few bytes twice costs less than a second write.
 
 
@@ -54,9 +52,9 @@ class Sender:
         if last is None or last.sizes != sizes or last.document != document:
             last = self._last = _Heading(document, sizes, heading_of({**document, "parts": sizes}))
         if sum(sizes) < _JOINED:
-            self._unsent.append(memoryview(b"".join((last.encoded, *filter(None, parts)))))
+            self._unsent.append(memoryview(b"".join((last.encoded, *parts))))
         else:
-            self._unsent.extend((memoryview(last.encoded), *filter(None, parts)))
+            self._unsent.extend((memoryview(last.encoded), *parts))
 
     def flush(self) -> bool:
         """Write what fits. True once nothing is left."""
@@ -131,13 +129,14 @@ def _read_message(
     parts = None
     while parts is None and sum(sizes) <= limit:
         try:
-            parts = [bytearray(size) if size else _EMPTY for size in sizes]
+            parts = [bytearray(size) for size in sizes]
         except MemoryError:
             if not awaits_memory():
                 break
             yield
-    for index in itertools.compress(itertools.count(), sizes):
-        yield from _read(queue, sizes[index], None if parts is None else parts[index])
+    for index, size in enumerate(sizes):
+        if size:  # A kept tensor's is empty.
+            yield from _read(queue, size, None if parts is None else parts[index])
     return _Heading(document, sizes, bytes(prefix + body)), parts
 
 

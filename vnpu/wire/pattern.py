@@ -10,7 +10,7 @@ import numpy as np
 
 from vnpu.wire import messages, tensors
 from vnpu.wire.documents import Document
-from vnpu.wire.heap import LARGE, STAGING_SIZE
+from vnpu.wire.heap import LARGE
 from vnpu.wire.ring import Queue
 from vnpu.wire.tensors import Tensor
 
@@ -29,7 +29,7 @@ class Pattern:
     def __init__(self, queue: Queue, document: Document, rows: list[Document], staging: memoryview) -> None:
         self._queue, self._heading, self.names = queue, messages.heading_of(document), [row["name"] for row in rows]
         ends = list(itertools.accumulate(document["parts"], initial=len(self._heading)))
-        places = [tensors.lying_in(staging, row) if "at" in row else None for row in rows]
+        places = [tensors.lying_in(staging, row, [row["at"]])[0] if "at" in row else None for row in rows]
         self._size, self.tensor_bytes = ends[-1], sum(document["parts"])
         self._tensors = [
             (tuple(row["shape"]), tensors.HOLDERS[row["dtype"]], place, slice(*part))
@@ -45,7 +45,7 @@ class Pattern:
         Only `put` suits a higher bound, since `take` copies twice.
         """
         for row, size in zip(document[side], document["parts"], strict=True):
-            is_near = staging is not None and row["at"] < STAGING_SIZE if "at" in row else size < bound
+            is_near = staging is not None if "at" in row else size < bound
             if not is_near or "handle" in row or row.get("dtype") not in _PLAIN or type(row["shape"]) is int:
                 return None
         return cls(queue, document, document[side], staging or memoryview(b""))

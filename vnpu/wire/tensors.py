@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -45,11 +46,12 @@ def unpack(description: Document, data: bytearray) -> Tensor:
     return tensor
 
 
-def lying_in(memory: memoryview, description: Document) -> Tensor:
+def lying_in(memory: memoryview, description: Document, places: Collection[int]) -> list[Tensor]:
     try:
-        if description["at"] < 0:
+        if min(places) < 0:
             raise ValueError
-        return np.ndarray(description["shape"], HOLDERS[description["dtype"]], memory, description["at"])
+        shape, holder = description["shape"], HOLDERS[description["dtype"]]
+        return [np.ndarray(shape, holder, memory, at) for at in places]
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise ProtocolError("A tensor has an unknown type, or does not lie within the heap.") from error
 
