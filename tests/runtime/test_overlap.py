@@ -1,7 +1,9 @@
 """Calls beside one another, and cancelling them. The long call never ends by itself, so nothing here is timed."""
 
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
+import gc
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,6 +46,23 @@ def test_a_small_call_passes_a_long_one(card):
         assert_works(other)
         assert session.run(None, {"rounds": np.array(0)})[0][0] == 1
     assert session.run(None, {"rounds": kept})[0][0] == 1
+
+
+def test_calls_in_turn_stay_on_one_thread_whatever_rings(card):
+    """A change of thread costs the engine its warm buffers. A port often rings for what the worker has just read."""
+    gc.collect()  # Another session's hang-up would be work.
+    session, feed = card.session("a", models.spinner()), {"rounds": np.array(models.rounds_for(0.3))}
+    threads = list(Path(f"/proc/{card.usage('a')['worker_pid']}/task").iterdir())
+
+    def ticks():
+        return np.array([int((thread / "stat").read_text().rpartition(")")[2].split()[11]) for thread in threads])
+
+    before = ticks()
+    with ThreadPoolExecutor() as pool:
+        calls = pool.submit(lambda: [session.run(None, feed) for _ in range(4)])
+        while not wait([calls], 0.05).done:
+            session._replicas[0].connection._channel.socket.send(b"\0")
+    assert len(calls.result()) == 4 and sum(ticks() - before > 10) == 1
 
 
 def test_more_calls_than_run_at_once_are_all_cancelled(card):

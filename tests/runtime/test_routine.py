@@ -11,6 +11,7 @@ from tests.support import models
 from tests.support.machine import eventually
 from tests.support.models import NEGATE, assert_works, parsed
 from vnpu.runtime import BadInput, RunOptions
+from vnpu.wire.channel import Channel
 
 ROW = 200
 
@@ -102,6 +103,15 @@ def test_one_that_turns_long_is_passed_and_cancelled(card):
             options.terminate = True
     with pytest.raises(BadInput, match="terminate flag"):
         long.result()
+
+
+def test_a_long_call_rings_once(card, monkeypatch):
+    session, feed, bells = card.session("a", models.spinner()), {"rounds": np.array(models.rounds_for(0.3))}, []
+    settle(session, {"rounds": np.array(0)})
+    ring = Channel.ring
+    monkeypatch.setattr(Channel, "ring", lambda channel: bells.append(channel) or ring(channel))
+    session.run(None, feed)
+    assert len(bells) == 1
 
 
 def test_a_new_model_and_a_new_worker(card):

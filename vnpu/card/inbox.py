@@ -11,6 +11,7 @@ from vnpu.card.client_channel import ClientChannel
 from vnpu.card.launch_gate import Launch
 from vnpu.card.routine import Routine
 from vnpu.card.stopwatch import Request, Stopwatch
+from vnpu.types.errors import ProtocolError
 from vnpu.wire.documents import Document
 from vnpu.wire.messages import Receiver, Sender
 from vnpu.wire.ring import RING_SIZE
@@ -65,6 +66,12 @@ class Inbox:
 
     def has_more(self) -> bool:
         return bool(self.waiting or self.channel.queue.unread())
+
+    def is_quiet(self) -> bool:
+        """Nothing is to be read or sent. Garbage is left to the reader."""
+        with contextlib.suppress(ProtocolError):
+            return not (self.has_more() or self._taken_up or self._stopwatch.unsent)
+        return False
 
     def answer(self, request: Request, reply: Document, parts: list[memoryview]) -> None:
         answered = time.monotonic_ns()

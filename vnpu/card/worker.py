@@ -48,7 +48,7 @@ class Worker:
         self._last: documents.Document | None = None
         self._is_busy = self._may_go_on = self._calls_come_in_a_row = False
         self._gate, self._loop = LaunchGate(scheduler), Loop()
-        self._relief = Relief(self._lead, lambda: bool(self._due or self._loop.wait(0)))
+        self._relief = Relief(self._lead, self._has_work)
         self._shared = Shared(backend, self._gate, self._relief, tracer)
         self._loop.watch(supervisor, self._hear_supervisor)
         self._loop.watch(self._relief.bell, self._relief.hush)
@@ -69,6 +69,16 @@ class Worker:
         while events:
             events.pop(0)()
         self._serve_due()
+
+    def _has_work(self) -> bool:
+        """While the leader is in a call. A bell may be for the message that has already been read."""
+        ready = {number for number, _ in self._loop.poll(0)}
+        for inbox in self._clients:
+            if (number := inbox.channel.socket.fileno()) in ready and inbox.channel.listen():
+                ready.remove(number)
+                if not inbox.is_quiet():
+                    self._due[inbox], self._may_go_on = None, True
+        return bool(self._due or ready)
 
     def _set_busy(self, is_busy: bool) -> None:
         self._is_busy = is_busy

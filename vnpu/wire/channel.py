@@ -87,8 +87,11 @@ class Channel:
         """
         try:
             self.socket.send(time.monotonic_ns().to_bytes(8, "little"), _AT_ONCE)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)  # A full socket already holds a doorbell.
+        except BlockingIOError:
+            pass  # A full socket already holds a doorbell.
+        except OSError:
+            return False
+        self.queue.take_news()  # So that `notify` does not ring for the same again.
         return True
 
     def listen(self) -> bool:
