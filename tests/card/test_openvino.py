@@ -38,10 +38,11 @@ def test_a_model_runs_on_openvino(card):
     assert card.json("card-info", "npu0")["engine"]["preemption_levels"] == [1, 3]
 
 
-def test_its_memory_is_the_slices(card):
+@pytest.mark.parametrize("layers", [20, 34, 50, 70])
+def test_its_memory_is_the_slices(card, layers):
     bystander = card.session("a", NEGATE)
     with pytest.raises(DoesNotFit):
-        card.session("a", models.layers(50, 1024))
+        card.session("a", models.layers(layers, 1024))
     assert bystander._replicas[0].connection.alive()
     assert_works(bystander)
 

@@ -83,6 +83,7 @@ class Model:
             if self.is_profiled:
                 options.enable_profiling, options.profile_file_prefix = True, profile_prefix
             _apply(shipment.settings, options)
+            np.empty(backend.engine.provider.copies_to_load * shipment.size, np.uint8)  # Fails cleanly, if it must.
             if is_in_place := shipment.settle():
                 options.add_session_config_entry(_IN_PLACE, "1")
             if weights := list(shipment.weights.values()):

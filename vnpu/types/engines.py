@@ -16,12 +16,13 @@ class Provider(NamedTuple):
     memory_option: str | None = None  # The provider's own limit on the device's memory.
     tensor_home: str | None = None  # ONNX Runtime's name for that memory, if tensors can stay there.
     caps_device_memory: bool = False  # For a whole slice, and not only for each of its models.
+    copies_to_load: int = 0  # Of the weights, at least, where it would abort if it lacked the memory for them.
 
 
 PROVIDERS = {
     "cpu": Provider("CPUExecutionProvider", "onnxruntime", (1, 2, 3), runs_on_device=False),
     # It fuses a graph into one operator, so there is nowhere to stop for level 2.
-    "openvino": Provider("OpenVINOExecutionProvider", "onnxruntime-openvino", (1, 3)),
+    "openvino": Provider("OpenVINOExecutionProvider", "onnxruntime-openvino", (1, 3), copies_to_load=3),
     "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu", (), True, "gpu_mem_limit", "cuda", True),
     "cann": Provider("CANNExecutionProvider", "onnxruntime-cann", memory_option="npu_mem_limit", tensor_home="cann"),
     "migraphx": Provider("MIGraphXExecutionProvider", "onnxruntime-migraphx", memory_option="migraphx_mem_limit"),
