@@ -1,5 +1,6 @@
 """One model over several slices."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -48,6 +49,16 @@ def test_a_model_that_fits_on_neither_slice_runs_on_both(card, tmp_path):
     ]:
         with pytest.raises(BadInput, match=said):
             session.run(names, feed)
+
+
+def test_a_model_runs_over_two_cards(host):
+    model = models.layers(20, 1024)
+    for name, cpu in zip("ab", sorted(os.sched_getaffinity(0))[-2:], strict=True):
+        host.run("card-create", f"card-{name}", "--cpus", cpu, "--memory", "64MiB")
+        host.run("slice-create", name, "--card", f"card-{name}", "--share", 100, "--memory", "64MiB")
+    session = across(host, "ab", model)
+    np.testing.assert_array_equal(session.run(None, FEED)[0], models.directly(model, FEED)[0])
+    assert [host.usage(name)["models"][0]["memory"] >> 22 for name in "ab"] == [10, 10]
 
 
 def test_a_model_too_large_for_all_of_them_says_by_how_much(card):
