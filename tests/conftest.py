@@ -18,7 +18,7 @@ from vnpu.tools.images import ensure  # noqa: E402
 
 # Each tier's marker, with the seconds that one of its tests may take. A test that has none of them is `quick`.
 TIERS = {"demo": 900, "guest": 900, "vm": 900, "fleet": 900, "kvm": 3600, "long": 120, "vfio_user": 120, "gpu": 120}
-TIERS |= {"shims": 600, "libraries": 900}
+TIERS |= {"shims": 600, "libraries": 900, "migration": 1800}
 collect_ignore = ["lab/inside"]  # They run in the lab's VM.
 
 settings.register_profile(

@@ -1,6 +1,9 @@
 """Each module, run by ansible-playbook against the real `vnpu` command."""
 
+import itertools
 import json
+import os
+import subprocess
 
 import pytest
 import yaml
@@ -69,6 +72,28 @@ def test_a_slice(ansible, host):
     assert sizes == [[25, 256 * MIB, "normal"], [12.5, 64 * MIB, "high"]]
     assert settled(*outcomes[7:])["diff"][0]["before"]["parent"] == "a"
     assert [(row["name"], row["share"]) for row in host.json("slice-list")] == [("a", 12.5)]
+
+
+def test_a_slice_moves_to_the_card_that_is_named(ansible, host):
+    host.card(a=(25, "128MiB"))
+    host.run("card-create", "npu1", "--cpus", min(os.sched_getaffinity(0) - {CARD_CPU}), "--memory", "1GiB")
+    settled(*ansible.tasks(options_for(host), *thrice("slice", name="a", card="npu1", share=25, memory="128MiB")))
+    assert host.json("slice-info", "a")["card"] == "npu1"
+
+
+def test_a_vm_and_its_snapshot(ansible, host):
+    subprocess.run(["qemu-img", "create", "-q", "-f", "qcow2", "image.qcow2", "8M"], cwd=host.folder, check=True)
+    first, copy, name = (f"vnpu-test-{role}-{os.getpid()}" for role in ("first", "copy", "renamed"))
+    vm = {"name": first, "memory": "64MiB", "image": "image.qcow2", "agent": False, "start": False}
+    host.run("apply", host.spec({"vms": [vm]}))
+    steps = [thrice("vm", name=copy, clone_of=first), thrice("vm", name=name, renamed_from=copy)]
+    steps += [thrice("vm", name=name, state=state) for state in ("paused", "saved", "running")]
+    steps += [thrice("snapshot", vm=name, name="then", state=state) for state in ("present", "absent")]
+    outcomes = ansible.tasks(options_for(host), *itertools.chain(*steps))
+    for start in range(0, len(outcomes), 3):
+        settled(*outcomes[start : start + 3])
+    assert {row["name"]: row["state"] for row in host.json("list", "--all")} == {first: "shut off", name: "running"}
+    assert host.json("snapshot-list", name) == []
 
 
 def test_facts(ansible, host):

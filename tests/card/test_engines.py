@@ -93,6 +93,7 @@ def told(rig, monkeypatch):
     monkeypatch.setattr(daemons, "ensure", lambda *_: None)
     monkeypatch.setattr(control, "call", lambda _, op, *__, **fields: orders.update({op: fields}) or {"slices": {}})
     monkeypatch.setattr(emulated.sandbox, "check", lambda: None)
+    monkeypatch.setattr("vnpu.drivers.served.ServeSlice._list_cards", lambda *_: None)  # In the daemon's folder.
     return orders
 
 

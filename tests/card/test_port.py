@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 
 from tests.support.machine import eventually, kill
 from tests.support.models import NEGATE, assert_works
+from vnpu.guest import pci
 from vnpu.guest.agent import Agent
 from vnpu.guest.link import Link
-from vnpu.linux import daemons
+from vnpu.linux import daemons, vnpu_devices
 from vnpu.manager import Manager
 from vnpu.planner._draft import Draft
 from vnpu.planner.slices import put_slice
@@ -206,7 +207,9 @@ def test_a_card_that_is_starting_again_does_not_say_that_a_guests_slice_is_gone(
 def test_an_agent_asks_for_its_slices_until_the_card_takes_them(card, plug, tmp_path, monkeypatch):
     monkeypatch.setattr(sockets, "DEVICES_FOLDER", tmp_path / "devices")
     with plug() as guest, ThreadPoolExecutor(1) as pool:
-        agent = Agent(guest, guest.link.window.identity, tmp_path, tmp_path / "slices", tmp_path)
+        monkeypatch.setattr(pci, "open_device", lambda _: guest)
+        monkeypatch.setattr(vnpu_devices, "remember", lambda *_: None)
+        agent = Agent(guest.link.window.identity, tmp_path, tmp_path / "slices", tmp_path)
 
         def served(ask):
             asked = pool.submit(ask)
@@ -218,7 +221,7 @@ def test_an_agent_asks_for_its_slices_until_the_card_takes_them(card, plug, tmp_
             Channel.connect(tmp_path / "slices/x" / sockets.SLICE_SOCKET, 10).hang_up()
 
         served(lambda: control.call(tmp_path, "put_slice", **lease("x")))
-        agent._link.up = False  # As when the card has kept it waiting too long.
+        agent._driven.link.up = False  # As when the card has kept it waiting too long.
         with half_started(card), pytest.raises(NotReady):
             served(connect)
         served(connect)

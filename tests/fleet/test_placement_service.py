@@ -34,6 +34,7 @@ class Fleet:
             host.run("apply", "/dev/stdin", input=yaml.safe_dump({"cards": [card_spec()]}))
             host.sh("qemu-img create -q -f qcow2 blank.qcow2 16M")
         self.alpha.meet(self.beta)
+        self.beta.meet(self.alpha)
         for host in (self.desk, self.alpha):
             (host.home / ".ssh/config").write_text("ServerAliveInterval 2\nServerAliveCountMax 4\nConnectTimeout 10\n")
         joining = [CHECKOUT / "scripts/join-fleet", "blank", "blank.qcow2", self.alpha.uri, self.beta.uri]
@@ -107,6 +108,17 @@ def test_a_name_is_taken_once_in_the_whole_fleet(fleet):
     assert "Another host has a server 'twin'" in fleet.beta.run(*CREATE[:-1], *flavor_on(fleet.beta), "twin").stderr
     fleet.beta.run("server-delete", "twin", "--here")
     fleet.assert_agrees_with_ledgers()
+
+
+def test_a_server_that_migrates_takes_its_claims_along(fleet):
+    fleet.desk.run(*CREATE, "half", "mover")
+    for host in fleet.hosts:  # It has no system that could let go of a vNPU, or shut down.
+        host.run("destroy", "mover", status=None)
+    for _ in range(2):
+        (away,) = {host.uri for host in fleet.hosts} - {fleet.servers()["mover"]}
+        fleet.desk.run("server-migrate", "mover", "--copy-storage")
+        assert fleet.servers() == {"mover": away}
+        fleet.assert_agrees_with_ledgers()
 
 
 def flavor_on(host):

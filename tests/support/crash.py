@@ -2,7 +2,8 @@
 
 Usage: python -m tests.support.crash POINT ARGUMENTS...
 
-Boundaries are counted from 0: before and after each step's do or undo, and after the commit.
+Boundaries are counted from 0: before and after each step's do or undo, after the commit, and around each
+step of a migration.
 The command exits normally if it has fewer.
 """
 
@@ -14,7 +15,9 @@ import threading
 
 import vnpu.manager  # noqa: F401  It brings every kind of step.
 from vnpu.cli.main import main
+from vnpu.fleet import migration
 from vnpu.ledger.journal import Journal
+from vnpu.manager import journeys
 from vnpu.types.plan import STEP_TYPES
 
 point, passed = int(sys.argv[1]), itertools.count()
@@ -57,4 +60,6 @@ def wrap_steps(wrapper):
 
 wrap_steps(between_boundaries)
 Journal._commit = between_boundaries(Journal._commit)
+for module, name in ((journeys, "store"), (migration, "_copy"), (migration.migration, "migrate")):
+    setattr(module, name, between_boundaries(getattr(module, name)))
 main(*sys.argv[2:])

@@ -1,17 +1,19 @@
 """Hosts made of namespaces, each with its own libvirt and sshd, on a LAN that has no way out."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import yaml
 
-from tests.support.machine import eventually
+from tests.support.machine import CARD_CPU, eventually
 
 PATH = f"{sys.prefix}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 ADDRESSES = {name: f"192.0.2.{number}" for number, name in enumerate(("desk", "alpha", "beta", "gamma"), 1)}
@@ -26,10 +28,11 @@ mount -t sysfs sysfs /sys
 mount -t tmpfs -o mode=755 tmpfs /run
 mkdir -p "$here/etc" "$here/etc.work" /run/sshd
 mount -t overlay -o "lowerdir=/etc,upperdir=$here/etc,workdir=$here/etc.work" overlay /etc
-for folder in /etc/libvirt/qemu /var/lib/libvirt /var/log/libvirt; do
+for folder in /etc/libvirt/qemu /var/lib/libvirt /var/log/libvirt /var/tmp; do
     mkdir -p "$here/own$folder"
     mount --bind "$here/own$folder" "$folder"
 done
+chmod 1777 /var/tmp
 sed -i "s|^root:.*|root:*:0:0::$here/home:/bin/sh|" /etc/passwd
 cat "$here/hosts" > /etc/hosts
 if [ -e /dev/kvm ] && [ -z "$(find /dev/kvm -perm -g=rw)" ]; then  # As in scripts/lib.sh.
@@ -54,6 +57,8 @@ class Host:
         self.environment |= {"VNPU_STATE_DIR": f"{self.folder}/state", "VNPU_SETTINGS": f"{self.folder}/settings.yaml"}
         self.configure()
         self.power_on()
+        # libvirt does not migrate between hosts that have one identity.
+        self.sh(f"echo 'host_uuid = \"{uuid.uuid5(uuid.NAMESPACE_DNS, name)}\"' >> /etc/libvirt/libvirtd.conf")
 
     def power_on(self):
         command = ["unshare", *_NAMESPACES, "--pid", "--kill-child", "--mount-proc", "sh", "-c", _BOOT, "boot"]
@@ -74,8 +79,8 @@ class Host:
     def plug(self, is_in):
         self._lan.ip(f"link set {self.name} {'up' if is_in else 'down'}")
 
-    def start_libvirt(self):
-        self.sh("mkdir -p /var/lib/libvirt/images && virtlogd --daemon && libvirtd --daemon")
+    def start_libvirt(self, libvirtd="libvirtd"):
+        self.sh(f"mkdir -p /var/lib/libvirt/images && virtlogd --daemon && {libvirtd} --daemon")
         eventually(lambda: self.sh("virsh version", status=None).returncode == 0, 60)
 
     def start_sshd(self):
@@ -155,3 +160,17 @@ def private_lan():
         finally:
             for host in lan.hosts:
                 host.power_off()
+
+
+@contextlib.contextmanager
+def two_hosts(libvirtd="libvirtd"):
+    """Each has a card, and can log in to the other."""
+    with private_lan() as lan:
+        hosts = lan.host("alpha"), lan.host("beta")
+        for host in hosts:
+            host.start_libvirt(libvirtd)
+            host.start_sshd()
+            host.run("card-create", f"{host.name}0", "--cpus", CARD_CPU, "--memory", "1GiB")
+        for host, other in itertools.permutations(hosts):
+            host.meet(other)
+        yield hosts

@@ -98,14 +98,15 @@ def grant(inventory: Inventory, card: Card, name: str, grants: Sequence[Grant]) 
 
 def check_vnpus(inventory: Inventory) -> None:
     """Every vNPU and each of its slices must hold its children. Judging them together lets two slices swap shares."""
-    before = {key: old.record.grant for key, old in inventory.host.resources.items() if isinstance(old.record, Slice)}
+    olds = (old.record for old in inventory.host.resources.values() if isinstance(old.record, Slice))
+    before = {(old.card, old.name): old.grant for old in olds}
     for card in (card for card in inventory.cards() if not card.offers):
         slices = {granted.name: granted for granted in inventory.slices_on(card)}
         families: dict[str | None, dict[str, Grant]] = defaultdict(dict)
         for granted in slices.values():
             families[granted.parent][granted.name] = granted.grant
         for parent, children in families.items():
-            held = {name for name, grant in children.items() if before.get(key_of("slice", name)) == grant}
+            held = {name for name, grant in children.items() if before.get((card.name, name)) == grant}
             if parent is None:
                 check_children(f"card '{card.name}'", card.memory, children, held)
             elif parent in slices:  # Else it is being deleted, which is refused elsewhere.

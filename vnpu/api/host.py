@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from vnpu.api.vms import PathLike, VmCalls
 from vnpu.config import spec_file, spec_values
 from vnpu.config.value import Value
 from vnpu.libvirt import domains
-from vnpu.manager import Manager, changes, hardware, reports, vm_tuning
+from vnpu.manager import Manager, changes, hardware, parking, reports, vm_tuning
 from vnpu.manager.target import Target
 from vnpu.planner import vm_changes
 from vnpu.types.errors import BadInput
@@ -19,13 +20,12 @@ from vnpu.types.reports import CardReport, Outcome, SliceReport, TemplateReport
 from vnpu.types.spec import Spec
 from vnpu.types.storage import Discard
 
-PathLike = str | os.PathLike[str]
 Size = int | str  # Bytes, or as in "512MiB".
 Priority = Literal["normal", "high"]
 Mode = Literal["container", "vm"]
 
 
-class Host:
+class Host(VmCalls):
     """This machine. It holds nothing open, so threads and `vnpu` commands can work beside it.
 
     Each change is made wholly or not at all. A failure raises a `VnpuError` that gives the cause and the fix.
@@ -140,6 +140,10 @@ class Host:
         given = {"share": share, "memory": memory, "priority": priority, "ceiling": ceiling, "policy": policy}
         change = spec_values.slice_change(Value.of(given, "resize_slice"))
         return self._change(lambda manager: manager.resize_slice(name, change))
+
+    def move_slice(self, name: str, card: str) -> Outcome:
+        """To another emulated card, while it works."""
+        return self._change(lambda manager: parking.move_slice(manager, name, card))
 
     def delete_slices(self, *names: str) -> Outcome:
         return self._change(lambda manager: manager.delete(key_of("slice", name) for name in names))

@@ -299,4 +299,4 @@ class Client:
         self._kept.update(kept)  # Only now, since the client never hears the handles of a call that fails.
         if call.document["op"] == "run":
             self._has_large_outputs = has_large
-        return {"outputs": descriptions, **lent_field(groups)}, parts
+        return {"outputs": descriptions, **lent_field(groups), **({"kept": True} if kept else {})}, parts

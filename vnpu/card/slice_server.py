@@ -16,6 +16,7 @@ from vnpu.types.errors import BadInput, DoesNotFit, VnpuError
 from vnpu.types.units import format_size
 from vnpu.wire import control, sockets
 from vnpu.wire.documents import Document
+from vnpu.wire.notices import Notices
 
 
 class SliceServer(abc.ABC):
@@ -30,7 +31,7 @@ class SliceServer(abc.ABC):
         profiling: Profiling,
     ) -> None:
         self.node, self.profiling = node, profiling
-        self.divided = False
+        self.divided, self.notices = False, Notices()
         self._folder, self._card, self._loop, self._schedule = folder, card, loop, schedule
         self._listeners: list[socket.socket] = []
         # Whoever can reach this folder may use the slice: its owner, or a container that mounts it.
@@ -72,6 +73,9 @@ class SliceServer(abc.ABC):
     def instruct_worker(self) -> None:
         return None
 
+    def sessions(self) -> int:
+        return 0
+
     def wipe(self) -> None:
         return None
 
@@ -81,6 +85,7 @@ class SliceServer(abc.ABC):
 
     def close(self, keep_folder: bool = False) -> None:
         self.profiling.remove()
+        self.notices.close()
         for listener in self._listeners:
             self._loop.forget(listener)
             listener.close()

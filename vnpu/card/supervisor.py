@@ -52,7 +52,9 @@ class Supervisor:
         handlers = {
             "configure": self._configure,
             "put_slice": lambda request: self._put([from_plain(Node, request)]),
-            "drop_slice": lambda request: self._drop(request["name"]),
+            "drop_slice": lambda request: self._drop(request["name"], bool(request.get("has_moved"))),
+            "pause": self._pause,
+            "resume": self._resume,
             "set_leases": self._set_leases,
             "describe": lambda request: self._describe(request["name"]),
             "wipe": lambda request: self._server(request["name"]).wipe(),
@@ -129,6 +131,19 @@ class Supervisor:
             "preemption_level": self._card.level,
             "slices": slices,
         }
+
+    def _pause(self, request: Document) -> Document:
+        servers = self._servers_within(request["name"])
+        for server in servers:
+            server.notices.pause()
+        return {"sessions": sum(server.sessions() for server in servers)}
+
+    def _resume(self, request: Document) -> None:
+        for server in self._servers_within(request["name"]):
+            server.notices.resume()
+
+    def _servers_within(self, name: str) -> list[SliceServer]:
+        return [self._slices[member] for member in self._subtree(name) if member in self._slices]
 
     def _report_totals(self, request: Document) -> Document:
         root = request.get("root")
@@ -216,13 +231,13 @@ class Supervisor:
             self._slices[node.parent].stop_worker()
             self._slices[node.parent].divided = True
 
-    def _drop(self, name: str) -> None:
+    def _drop(self, name: str, has_moved: bool = False) -> None:
         if name not in self._slices:
             return
         parent = self._slices[name].node.parent
         for member in reversed(self._subtree(name)):
             server = self._slices.pop(member)
-            server.close()
+            server.close(keep_folder=has_moved)
             self._totals.retire(server)
             self._alerts[1].pop(member, None)
             self._guests_policies.pop(member, None)

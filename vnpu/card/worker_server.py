@@ -36,6 +36,7 @@ class WorkerServer(SliceServer):
         self._worker_failures = 0
         self._last_failure: str | None = None
         self._programs = HeldPrograms(self._folder)
+        self._listen(sockets.NOTICE_SOCKET, self.notices.accept)
         self._listen(sockets.SLICE_SOCKET, self._accept)
         self._listen(sockets.PROGRAMS_SOCKET, lambda listener: control.tell_one(listener, self._hold_programs))
 
@@ -197,6 +198,7 @@ class WorkerServer(SliceServer):
 
     def _check_room(self) -> None:
         self._check_whole()
+        self.notices.check_open()
         if max(self.sessions(), len(self._unannounced)) >= MAX_SESSIONS:
             raise DoesNotFit(f"The slice has its limit of {MAX_SESSIONS} sessions. Close one first.")
 

@@ -7,11 +7,11 @@ import click
 
 from vnpu.cli import common
 from vnpu.cli.printing import print_details, print_rows
-from vnpu.linux import vnpu_devices
+from vnpu.linux import daemons, vnpu_devices
 from vnpu.manager import Manager, reports
 from vnpu.manager.target import Target
 from vnpu.types.errors import BadInput
-from vnpu.wire import documents
+from vnpu.wire import control, documents, notices
 
 
 @click.command("guest-image")
@@ -80,6 +80,20 @@ def agent_set_up(target: Target) -> None:
     from vnpu.manager.guest_setup import set_up
 
     set_up(target.manager(), documents.decode(sys.stdin.buffer.read(documents.MAX_DOCUMENT)))
+
+
+@click.command("agent-pause", hidden=True)
+@click.argument("cards", nargs=-1)
+@click.option("--timeout", type=float, default=60.0)
+@click.option("--resume", is_flag=True)
+@click.pass_obj
+def agent_pause(target: Target, cards: tuple[str, ...], timeout: float, resume: bool) -> None:
+    """In a guest: have the programs on these vNPUs step off, until those are plugged in anew."""
+    folders = [folder for folder in map(target.layout.card_folder, cards) if daemons.pid_of(folder) is not None]
+    for folder in folders if resume else ():
+        control.call(folder, "resume")
+    if not resume:
+        notices.pause(folders, timeout)
 
 
 @click.command("agent-channel", hidden=True)

@@ -1,6 +1,7 @@
 """The `vnpu` command."""
 
 import atexit
+import contextlib
 import gc
 import importlib
 import logging
@@ -23,6 +24,7 @@ from vnpu.types.errors import BadInput, NotReady, VnpuError
 
 if TYPE_CHECKING:
     from vnpu.config.input_file import InputFile
+    from vnpu.manager.target import Target
 
 
 _FOR_A_REPORT = ("nodeinfo", "card-list", "card-info", "template-list", "slice-create", "apply", "domxml")
@@ -102,6 +104,17 @@ def _set_up_logging(verbose: bool) -> None:
     logging.getLogger().setLevel(logging.INFO if verbose else logging.WARNING)
 
 
+def _settle_moves(target: "Target") -> None:
+    """The manager recovers all else, but cannot reach other hosts."""
+    from vnpu.manager import journeys
+
+    if journeys.unsettled(target.layout):
+        from vnpu.fleet import migration
+
+        with contextlib.suppress(VnpuError):  # The command itself says so, if it too needs what is missing.
+            migration.settle_all(target.manager())
+
+
 def _path_option(name: str, meaning: str, **checks: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     variable, kind = f"VNPU_{name.upper().replace('-', '_')}", click.Path(path_type=Path, **checks)
     return click.option(f"--{name}", type=kind, envvar=variable, help=f"{meaning}  [env: {variable}]")
@@ -139,6 +152,8 @@ def cli(context: click.Context, /, uri: str | None, verbose: bool, report: Path 
         context.obj = context.with_resource(played(report, context.obj))
         return
     writing.keep_in(context.obj.layout.state, f"vnpu-{context.invoked_subcommand or 'shell'}")
+    if context.invoked_subcommand != "server-call" and not {"--dry-run", "--help", "-h"} & set(sys.argv):
+        _settle_moves(context.obj)
     if context.invoked_subcommand is None:
         from vnpu.cli.shell import Shell
 

@@ -15,6 +15,8 @@ _TITLES = {
     "specs": "Specs",
     "storage": "Kept storage",
     "vms": "VMs",
+    "saving": "Saving VMs",
+    "migration": "Moving VMs",
     "tuning": "Changing any VM",
     "containers": "Containers",
     "tasks": "The task pool",

@@ -1,13 +1,15 @@
 """Commands about servers, as in OpenStack. With `fleet` in the settings they span the hosts in Placement."""
 
 import logging
+from typing import Any
 
 import click
 
-from vnpu.cli import common
+from vnpu.cli import common, migration
 from vnpu.cli.printing import print_rows
 from vnpu.config import cloud_files
 from vnpu.config.input_file import InputFile
+from vnpu.fleet.calls import Call
 from vnpu.fleet.servers import servers_of
 from vnpu.manager import servers
 from vnpu.manager.core import Manager
@@ -96,6 +98,19 @@ def server_resize(manager: Manager, name: str, flavor: str, wait: bool, here: bo
     vnpu server-resize web-1 --flavor npu.large --wait
     """
     return servers_of(manager, here).resize(name, manager.record(Flavor, flavor), wait)
+
+
+@common.changing("server-migrate", slow=True)
+@click.argument("name", metavar="SERVER")
+@click.option("--host", "hosts", multiple=True, metavar="URI", help="Where to.  [default: any other of the fleet]")
+@migration.how
+@_here
+def server_migrate(manager: Manager, name: str, hosts: tuple[str, ...], here: bool, **how: Any) -> Outcome:
+    """Move a server to another host.
+
+    vnpu server-migrate web-1 --live --copy-storage
+    """
+    return servers_of(manager, here).migrate(Call("migrate", (name,), destinations=hosts, **how))
 
 
 @common.changing("server-delete", slow=True)

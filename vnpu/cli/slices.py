@@ -56,6 +56,19 @@ def create(manager: Manager, /, explain: bool, **given: Any) -> Plan:
     return manager.apply(Spec(slices=(spec_values.slice_spec(Value.of(given)),)), only_new=True, explain=explain)
 
 
+@common.changing("slice-move")
+@click.argument("name", metavar="SLICE")
+@click.option("--card", required=True, help="The emulated card to move it to.")
+def move(manager: Manager, name: str, card: str) -> Plan:
+    """Move a slice to another card. Its programs see one slow call.
+
+    vnpu slice-move a --card npu1
+    """
+    from vnpu.manager import parking
+
+    return parking.move_slice(manager, name, card)
+
+
 @common.changing("slice-resize")
 @click.argument("name", metavar="SLICE")
 @_SHARE

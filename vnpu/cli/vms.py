@@ -9,12 +9,15 @@ from vnpu.cli import common
 from vnpu.cli.printing import Done, cell, print_json, print_rows
 from vnpu.libvirt import domains
 from vnpu.libvirt.guest_agent import Finished
+from vnpu.linux import tools
 from vnpu.manager import changes, consoles, lifecycle, vm_reports
 from vnpu.manager.core import Manager
 from vnpu.manager.target import Target
 from vnpu.types.errors import BadInput
+from vnpu.types.plan import Plan
 from vnpu.types.reports import Change, Outcome
 from vnpu.types.storage import Discard
+from vnpu.types.units import parse_name
 
 _vm = click.argument("name", metavar="VM")
 _GUEST_COLUMNS = {
@@ -42,6 +45,53 @@ def dominfo(manager: Manager, name: str) -> object:
     vnpu dominfo infer
     """
     return vm_reports.details(manager, name)
+
+
+@click.command("domstate")
+@_vm
+@common.as_json
+@click.pass_obj
+def domstate(target: Target, name: str, as_json: bool) -> None:
+    """Print a VM's state.
+
+    vnpu domstate infer
+    """
+    state = domains.named(target.manager().uri, name).state
+    print_json({"state": state}) if as_json else click.echo(state)
+
+
+@common.reporting("domblklist", "target", "device", "source")
+@_vm
+@click.option("--inactive", is_flag=True, help="As they will be at its next start.")
+def domblklist(manager: Manager, name: str, inactive: bool) -> object:
+    """List a VM's disks.
+
+    vnpu domblklist infer
+    """
+    return vm_reports.disks(manager, name, inactive)
+
+
+@common.reporting("domifaddr", "name", "mac", "protocol", "address")
+@_vm
+@click.option("--source", type=click.Choice(["lease", "arp", "agent"]), help="Whom to ask.  [default: lease, then arp]")
+def domifaddr(manager: Manager, name: str, source: str | None) -> object:
+    """List a running VM's network addresses.
+
+    vnpu domifaddr infer
+    """
+    return vm_reports.interfaces(manager, name, source)
+
+
+@click.command("edit")
+@_vm
+@click.pass_obj
+def edit(target: Target, name: str) -> None:
+    """Edit a VM's domain XML, through virsh. `check` then tells whether it still agrees with its spec.
+
+    vnpu edit infer
+    """
+    uuid = domains.named(target.manager().uri, name).uuid
+    os.execv(tools.require("virsh"), ["virsh", "--connect", target.uri, "edit", uuid])
 
 
 @common.changing("start", slow=True)
@@ -85,6 +135,42 @@ def destroy(manager: Manager, name: str) -> Done:
     """
     lifecycle.destroy_vm(manager, name)
     return Done("destroy", "Destroyed", [f"VM '{name}'"])
+
+
+@common.changing("reset", slow=True)
+@_vm
+def reset(manager: Manager, name: str) -> Done:
+    """Press a VM's reset button. What its guest has not written to disk is lost.
+
+    vnpu reset infer
+    """
+    lifecycle.reset_vm(manager, name)
+    return Done("reset", "Reset", [f"VM '{name}'"])
+
+
+@common.changing("clone", slow=True)
+@_vm
+@click.argument("new_name", metavar="NAME", callback=common.parsed_by(parse_name))
+def clone(manager: Manager, name: str, new_name: str) -> Plan:
+    """Copy a VM that is shut off. The copy gets slices of its own.
+
+    vnpu clone infer infer-2
+    """
+    from vnpu.manager import departure
+
+    return departure.clone(manager, name, new_name)
+
+
+@common.changing("domrename")
+@_vm
+@click.argument("new_name", metavar="NAME", callback=common.parsed_by(parse_name))
+def domrename(manager: Manager, name: str, new_name: str) -> Done:
+    """Rename a VM that is shut off. It keeps its disks and slices. Change its name in its spec too.
+
+    vnpu domrename infer serve
+    """
+    lifecycle.rename_vm(manager, name, new_name)
+    return Done("rename", "Renamed", [f"VM '{name}' to '{new_name}'"])
 
 
 @common.changing("autostart")

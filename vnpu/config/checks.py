@@ -1,5 +1,7 @@
 """What any spec must obey, whatever the host and whichever front end made it."""
 
+import re
+
 from vnpu.types.engines import Engine
 from vnpu.types.errors import BadInput
 from vnpu.types.spec import ContainerSpec, SliceSpec, Spec, VmSpec
@@ -54,6 +56,15 @@ def check_vm(vm: VmSpec) -> None:
         raise BadInput("`name`, `cmdline` and the boot files must each be one line of printable text.")
     if not all(network.name and network.name.isprintable() for network in vm.networks):
         raise BadInput("A network's or bridge's name is one line of printable text. See `virsh net-list`.")
+    places = (text for disk in vm.disks for text in (disk.pool, disk.path))
+    if not "".join(filter(None, (vm.cdrom, vm.cpu_model, vm.machine, *places))).isprintable():
+        raise BadInput("`cdrom`, `cpu_model`, `machine`, and a disk's `pool` and `path` must each be printable text.")
+    if vm.secure_boot and vm.firmware == "bios":
+        raise BadInput("`secure_boot` needs UEFI. Remove `firmware: bios`.")
+    if vm.machine and not re.search("q35|^virt", vm.machine):
+        raise BadInput(f"The machine '{vm.machine}' has no PCI Express. Name a version of q35, or on ARM of virt.")
+    if len({disk.name for disk in vm.disks}) < len(vm.disks):
+        raise BadInput(f"The VM '{vm.name}' names one of its disks twice. Give each its own name.")
     slices = [wanted.name for wanted in vm.slices if wanted.name]
     for kind, names in (("slices", slices), ("containers", [container.name for container in vm.containers])):
         if len(set(names)) < len(names):

@@ -17,10 +17,22 @@ from vnpu.types import transports
 from vnpu.types.engines import PROVIDERS, Engine
 from vnpu.types.errors import BadInput
 from vnpu.types.platforms import PLATFORMS, PlatformDevice
-from vnpu.types.spec import CardSpec, CloudInit, ContainerSpec, Image, Network, SliceSpec, Spec, VmSpec, Volume
+from vnpu.types.spec import (
+    CardSpec,
+    CloudInit,
+    ContainerSpec,
+    DiskSpec,
+    Image,
+    Network,
+    SliceSpec,
+    Spec,
+    VmSpec,
+    Volume,
+)
 from vnpu.types.units import parse_mac, require_address
 
 _MOST_VCPUS, _MOST_CARDS, _MOST_VMS = 4096, 1024, 1024
+_LONGEST_SERIAL = 20
 _LONGEST_COMMAND_LINE = 1 << 14  # Splitting one takes time by the square of its longest word.
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 _IMAGE_NAME = re.compile(r"[a-z0-9][A-Za-z0-9_./:@-]*")
@@ -169,11 +181,29 @@ def _transport(value: Value) -> str | None:
 
 
 def _network(value: Value) -> Network:
-    fields = value.fields({"network": Value.text, "bridge": Value.text, "mac": lambda mac: mac.parsed(parse_mac)})
-    mac = fields.pop("mac", None)
+    def vlans(given: Value) -> tuple[int, ...]:
+        return tuple(map(read.number(1, 4094), given.items() if given.is_list else [given]))
+
+    keys: Keys = {"network": Value.text, "bridge": Value.text, "mac": lambda mac: mac.parsed(parse_mac)}
+    fields = value.fields(keys | {"vlan": vlans, "ovs": read.boolean})
+    mac, numbers, is_ovs = fields.pop("mac", None), fields.pop("vlan", ()), fields.pop("ovs", False)
     if len(fields) != 1:
         raise value.error("An interface joins either a `network` of libvirt's or a `bridge`. Give one of the two.")
-    return Network(*fields.popitem(), mac)
+    return Network(*fields.popitem(), mac, numbers, is_ovs)
+
+
+def _disk(value: Value) -> DiskSpec:
+    keys: Keys = {"name": read.name, "size": read.size, "pool": Value.text, "path": read.path}
+    fields = value.fields(keys | {"format": read.one_of("qcow2", "raw"), "read_only": read.boolean}, "name")
+    if ("size" in fields) == ("path" in fields) or {"pool", "path"} <= set(fields):
+        raise value.error("A disk has either a `size`, and if wanted a `pool`, or a `path`.")
+    if (
+        "path" in fields and "format" not in fields
+    ):  # A guest can make a raw disk look like one that reads the host's files.
+        raise value.error("Give the `format` of a disk that has a `path`: qcow2 or raw.")
+    if len(fields["name"]) > _LONGEST_SERIAL or "." in fields["name"]:
+        raise value.error(f"A disk's name is its serial number. Use {_LONGEST_SERIAL} characters at most, and no dot.")
+    return DiskSpec(**fields)
 
 
 def _cloud_init(value: Value) -> CloudInit:
@@ -198,6 +228,15 @@ def _vm_keys() -> Keys:
         "disk": read.size,
         "networks": read.list_of(_network),
         "cloud_init": _cloud_init,
+        "disks": read.list_of(_disk, 23),
+        "cdrom": read.path,
+        "graphics": read.one_of("vnc", "spice"),
+        "tpm": read.boolean,
+        "secure_boot": read.boolean,
+        "autostart": read.boolean,
+        "cpu_model": Value.text,
+        "machine": Value.text,
+        "xml": Value.text,
         "iothreads": read.number(0, 64),
         "iommu": read.boolean,
         "agent": read.boolean,

@@ -22,8 +22,10 @@ from vnpu.types.records import LEASE_SEPARATOR, Attachment, Card, Grant, Slice
 from vnpu.types.reports import GuestSlice, Usage
 from vnpu.types.spec import SliceSpec
 from vnpu.types.units import MIB, WHOLE, percent
-from vnpu.wire import control
+from vnpu.wire import control, notices, sockets
 from vnpu.wire.sockets import SLICE_SOCKET
+
+PAUSE_TIMEOUT = 60.0
 
 
 def make_daemon_folder(folder: Path) -> Path:
@@ -38,8 +40,24 @@ class ServeSlice(Step, action="served.slice", summary="cutting it from its card"
     node: Node
 
     def do(self) -> None:
+        """It takes the slice from any other card that serves it, so the step before also undoes a move."""
         make_folder(self.folder.parent, 0o700)
+        own, name, listed = self.card_folder.name, self.node.name, sockets.cards_of(self.folder)
+        folders = (self.card_folder.with_name(card) for card in listed if card != own)
+        if others := [folder for folder in folders if daemons.pid_of(folder) is not None]:
+            notices.pause([*others, self.card_folder], PAUSE_TIMEOUT, name=name)
+            self._list_cards(*(folder.name for folder in others), own)
+            control.call(self.card_folder, "drop_slice", name=name, has_moved=True)  # Its sockets may be the other's.
         control.call(self.card_folder, "put_slice", **to_plain(self.node))
+        for folder in others:
+            control.call(folder, "drop_slice", name=name, has_moved=True)
+        if listed != [own]:
+            self._list_cards(own)
+
+    def _list_cards(self, *names: str) -> None:
+        new = self.folder / f"{sockets.CARDS_FILE}.new"
+        new.write_text(" ".join(names))
+        new.replace(self.folder / sockets.CARDS_FILE)
 
     def undo(self, _: None) -> None:
         if daemons.pid_of(self.card_folder) is not None:

@@ -15,8 +15,9 @@ from vnpu.fleet import remote
 from vnpu.fleet.publish import keep_published
 from vnpu.fleet.remote import Address
 from vnpu.fleet.remote_request import CarriedFile, Request
+from vnpu.libvirt import domains
 from vnpu.linux import signals, tools
-from vnpu.manager import changes, servers
+from vnpu.manager import changes, servers, waking
 from vnpu.manager.core import Manager
 from vnpu.manager.servers import ServerOrder, ServerReport
 from vnpu.manager.target import Target
@@ -24,20 +25,26 @@ from vnpu.types.catalog import Flavor
 from vnpu.types.codec import from_plain, to_plain
 from vnpu.types.errors import BadInput, NotReady, VnpuError, error_for
 from vnpu.types.frozen import frozen
-from vnpu.types.reports import Outcome
+from vnpu.types.journeys import Traveller, Welcome
+from vnpu.types.reports import Change, Outcome
 
 log = logging.getLogger(__name__)
 COMMAND = "server-call"
 _FILE = "/call.json"
+Action = Literal["list", "create", "resize", "delete", "migrate", "arrive", "prepare", "look", "commit", "abort"]
 
 
 @frozen
 class Call:
-    action: Literal["list", "create", "resize", "delete"]
+    action: Action
     names: tuple[str, ...] = ()
     order: ServerOrder | None = None
     flavor: Flavor | None = None
-    wait: bool = False
+    wait: bool = False  # For its guest. In a commit, that it is to run.
+    traveller: Traveller | None = None
+    destinations: tuple[str, ...] = ()
+    way: Literal["live", "stopped"] | None = None
+    copy_storage: bool = False
 
 
 @frozen
@@ -47,11 +54,20 @@ class Answer:
     message: str | None = None  # With a `level` it is for the log, and with a `status` it is an error.
     level: int | None = None
     status: int | None = None
+    welcome: Welcome | None = None
+    is_active: bool = False
 
 
 def carry_out(manager: Manager, call: Call) -> Answer:
     if call.action == "list":
         return Answer(servers=tuple(servers.reports(manager)))
+    if call.action == "migrate":
+        from vnpu.fleet import migration
+
+        moved = migration.to_first(manager, call.names[0], call.destinations, call.way, call.copy_storage)
+        return Answer(Outcome(True, (Change("update", "vm", call.names[0], None, {"host": moved}),)))
+    if call.traveller is not None:
+        return _receive(manager, call, call.traveller)
     try:
         match call:
             case Call("create", order=ServerOrder() as order):
@@ -64,6 +80,26 @@ def carry_out(manager: Manager, call: Call) -> Answer:
     finally:
         with signals.deferred():
             keep_published(manager)
+
+
+def _receive(manager: Manager, call: Call, traveller: Traveller) -> Answer:
+    from vnpu.manager import arrival
+
+    uuid = traveller.vm.uuid
+    if call.action == "arrive" and manager.dry_run:
+        return Answer(welcome=arrival.welcome(manager, traveller))
+    with waking.moving_lock(manager.layout, traveller.vm, wait=True):  # An earlier call may be still undoing its work.
+        if call.action == "arrive":
+            return Answer(welcome=arrival.welcome(manager, traveller))
+        if call.action == "prepare":
+            arrival.make_empty_disks(manager, traveller)
+        elif call.action == "commit":
+            with signals.deferred():
+                arrival.commit(manager, uuid, call.wait)
+                keep_published(manager, arrived=traveller.vm.name)
+        elif call.action == "abort":
+            arrival.abort(manager, uuid)
+        return Answer(is_active=domains.is_active(manager.uri, uuid))
 
 
 def serve(target: Target, file: InputFile, dry_run: bool) -> None:

@@ -24,24 +24,24 @@ _ATTEMPTS = 5
 _IN_LEDGER = 0.0  # In the place of the time at which a claim was first seen without its server.
 
 
-def keep_published(manager: Manager) -> None:
+def keep_published(manager: Manager, arrived: str | None = None) -> None:
     """After a change. It stands even if Placement is away, and `watch` makes up for that later."""
     fleet = manager.settings().fleet
     if fleet and fleet.uri and not manager.dry_run:
         try:
-            publish(manager)
+            publish(manager, arrived=arrived)
         except Conflict as error:
             log.info("Placement is left for the next change to correct, as other claims are under way. %s", error)
         except VnpuError as error:
             log.warning("Placement does not know of this yet; `vnpu fleet-publish` will tell it. %s", error)
 
 
-def publish(manager: Manager, grace: float = GRACE) -> bool:
-    """False if there was nothing to change."""
+def publish(manager: Manager, grace: float = GRACE, arrived: str | None = None) -> bool:
+    """False if there was nothing to change. A server that has `arrived` takes its claim from its former host."""
     fleet = manager.settings().fleet
     if fleet is None or fleet.uri is None:
         raise BadInput("This host is in no fleet. Set `placement` and `uri` under `fleet` in its settings.")
-    publisher = _Publisher(Placement(fleet), fleet.uri, manager.dry_run)
+    publisher = _Publisher(Placement(fleet), fleet.uri, manager.dry_run, arrived)
     with _notes(manager) as first_seen:
         for attempts_left in reversed(range(_ATTEMPTS)):
             host = manager.observe(ask_libvirt=None)
@@ -84,9 +84,9 @@ def _parsed(text: str) -> dict[str, float]:
 
 
 class _Publisher:
-    def __init__(self, placement: Placement, uri: str, dry_run: bool) -> None:
+    def __init__(self, placement: Placement, uri: str, dry_run: bool, arrived: str | None) -> None:
         self._placement, self._uri, self._root, self._dry_run = placement, uri, provider_id(uri), dry_run
-        self.changed = False
+        self._arrived, self.changed = arrived, False
 
     def run(self, found: Holdings, traits: set[str], first_seen: dict[str, float], grace: float) -> None:
         claims = self._placement.claims_on(self._root)
@@ -128,6 +128,8 @@ class _Publisher:
         held = {}
         for server, cards in found.servers.items():
             consumer = consumer_id(server)
+            if server == self._arrived:
+                claims[consumer] = self._placement.claim_of(consumer)
             if consumer in claims or not self._placement.claim_of(consumer).allocation:
                 held[consumer] = {provider_id(self._name(card)): amounts for card, amounts in cards.items()}
             else:

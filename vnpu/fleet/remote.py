@@ -6,7 +6,7 @@ import select
 import shlex
 import subprocess
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import IO, Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
@@ -57,8 +57,8 @@ class Address(NamedTuple):
         return cls(host, user or None, port, options.get("keyfile"), options.get("vnpu", "vnpu"), there)
 
 
-def run(uri: str, request: Request, output: Writer, errors: Writer, cancelled: threading.Event) -> int:
-    """Returns its exit status. When `cancelled` is set, or on Ctrl-C, it is interrupted and waited for."""
+def ssh_command(uri: str, forwarding: Sequence[str] = ()) -> tuple[list[str], int, int]:
+    """All but what to run there; the seconds between its signs of life; and after how many it gives up."""
     address = Address.of(uri)
     given = {"-l": address.user, "-p": address.port, "-i": address.key_file}
     flags = [word for flag, value in given.items() if value for word in (flag, str(value))]
@@ -67,9 +67,14 @@ def run(uri: str, request: Request, output: Writer, errors: Writer, cancelled: t
     )
     interval, connect = int(stated["serveraliveinterval"]) or _ALIVE_INTERVAL, stated["connecttimeout"]
     limits = f"ServerAliveInterval={interval}", f"ConnectTimeout={_CONNECT_TIMEOUT if connect == 'none' else connect}"
-    options = [f"-o{option}" for option in (*_ALWAYS, *_ALWAYS_OFF, *limits)]
-    command = [tools.require("ssh"), "-T", *options, *flags, "--", address.host]
-    patience = interval * (int(stated["serveralivecountmax"]) + 1)
+    options = [f"-o{option}" for option in (*_ALWAYS, *_ALWAYS_OFF[: 1 if forwarding else 2], *limits)]
+    command = [tools.require("ssh"), "-T", *options, *forwarding, *flags, "--", address.host]
+    return command, interval, interval * (int(stated["serveralivecountmax"]) + 1)
+
+
+def run(uri: str, request: Request, output: Writer, errors: Writer, cancelled: threading.Event) -> int:
+    """Returns its exit status. When `cancelled` is set, or on Ctrl-C, it is interrupted and waited for."""
+    address, (command, interval, patience) = Address.of(uri), ssh_command(uri)
     request = replace(request, arguments=("-c", address.libvirt_uri, *request.arguments), patience=patience)
     pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     # In a session of its own, so that it outlasts Ctrl-C and carries the rollback's messages.

@@ -54,6 +54,10 @@ class OneHost:
     def delete(self, names: Collection[str]) -> Outcome:
         return self._change(Call("delete", tuple(names)))
 
+    def migrate(self, call: Call) -> Outcome:
+        self.report(call.names[0])
+        return self._change(call)
+
     def _change(self, call: Call) -> Outcome:
         return _merged({self._uri: calls.carry_out(self._manager, call)})
 
@@ -79,6 +83,11 @@ class WholeFleet:
         for name in names:
             by_host[self._host_of(name)].append(name)
         return _merged(self._require({uri: Call("delete", tuple(some)) for uri, some in by_host.items()}))
+
+    def migrate(self, call: Call) -> Outcome:
+        source = self._host_of(call.names[0])
+        others = tuple(sorted(set(self._placement.hosts().values()) - {source}))
+        return _merged(self._require({source: replace(call, destinations=call.destinations or others)}))
 
     def create(self, order: ServerOrder) -> Outcome:
         """A host that is away, or has less room than Placement thought, is passed over for another."""

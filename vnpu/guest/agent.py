@@ -8,35 +8,25 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from vnpu.guest import pci
-from vnpu.guest.link import Link
-from vnpu.guest.relay import Relay
+from vnpu.guest.parking import LOOK_EVERY, Driven, Search
 from vnpu.linux import daemons, vnpu_devices
 from vnpu.linux.loop import Loop
 from vnpu.types.errors import NotReady, VnpuError
 from vnpu.wire import channel, control, sockets
 from vnpu.wire.documents import Document
+from vnpu.wire.notices import PAUSED, Notices
 from vnpu.wire.window import Identity
 
 
 class Agent:
-    def __init__(
-        self, device: pci.Device, identity: Identity, folder: Path, slices_folder: Path, device_folder: Path
-    ) -> None:
-        self._device, self._slices_folder = device, slices_folder
-        self._identity, self._folder, self._device_folder = identity, folder, device_folder
-        self._loop = Loop()
-        self._link = Link(device, identity)
-        self._link.start()
-        self._relay = Relay(device, self._link, self._loop)
+    def __init__(self, identity: Identity, folder: Path, slices_folder: Path, device_folder: Path) -> None:
+        self._identity, self._folder, self._slices_folder = identity, folder, slices_folder
+        self._loop, self._notices = Loop(), Notices()
+        self._state: Driven | Search = self._drive(device_folder)
         self._leases: dict[str, Document] = {}
         self._policy: str | None = None
-        self._listeners: dict[str | None, tuple[socket.socket, socket.socket]] = {}
+        self._listeners: dict[str | None, list[socket.socket]] = {}
         self._pause: float | None = None
-        if device.interrupt is not None:
-            self._loop.watch(device.interrupt, device.clear_interrupt)
-        if device.recall is not None:
-            self._loop.watch(device.recall, sys.exit)
         self._serve(None, sockets.DEVICES_FOLDER / identity.name)
         listener = sockets.listen(folder / control.CONTROL_SOCKET, 0o600)
         handlers = {
@@ -45,53 +35,101 @@ class Agent:
             "set_policy": lambda request: self._set_leases(self._leases, request["policy"]),
             "status": self.status,
             "totals": self._totals,
+            "pause": self._pause_programs,
+            "resume": lambda _: self._notices.resume(),
         }
         self._loop.watch(listener, lambda: control.serve_one(listener, handlers))
 
     def step(self) -> None:
         self._loop.step(self._pause)
-        self._pause = self._relay.pump()
+        if isinstance(self._state, Search):
+            self._look_for_device(self._state)
+        elif self._notices.is_paused and not self._state.device.is_present():
+            self._lose_device()  # Without vfio-pci, nothing tells of that.
+        self._pause = self._state.relay.pump() if isinstance(self._state, Driven) else None
+        if self._notices.is_paused:
+            self._pause = min(LOOK_EVERY, LOOK_EVERY if self._pause is None else self._pause)
+
+    @property
+    def _driven(self) -> Driven:
+        if isinstance(self._state, Search):
+            raise NotReady(
+                "The vNPU is unplugged while its VM is saved or migrated. Any vnpu command on the host plugs it in."
+            ).caused_by(PAUSED)
+        return self._state
+
+    def _drive(self, folder: Path) -> Driven:
+        driven = Driven(folder, self._identity, self._loop)
+        if driven.device.recall is not None:
+            self._loop.watch(driven.device.recall, self._lose_device)
+        return driven
+
+    def _lose_device(self) -> None:
+        """Unless it was told to pause, the slice is being taken away for good."""
+        if not self._notices.is_paused:
+            sys.exit()
+        driven = self._driven
+        self._state = Search(driven.folder, self._identity.name)
+        driven.close()
+
+    def _look_for_device(self, search: Search) -> None:
+        self._notices.prolong()
+        with contextlib.suppress(NotReady):
+            if found := search.step():
+                self._identity, self._state = found.identity, self._drive(found.folder)
+                self._notices.resume()
+                self._set_leases(self._leases, self._policy)
+
+    def _pause_programs(self, _: Document) -> Document:
+        self._notices.pause()
+        return {"sessions": self._state.relay.sessions if isinstance(self._state, Driven) else 0}
 
     def _serve(self, name: str | None, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        work, info = (sockets.listen(folder / name, 0o666) for name in (sockets.SLICE_SOCKET, sockets.INFO_SOCKET))
-        self._listeners[name] = work, info
-        self._loop.watch(work, lambda: self._accept(name))
+        names = sockets.NOTICE_SOCKET, sockets.INFO_SOCKET, sockets.SLICE_SOCKET
+        notice, info, work = self._listeners[name] = [sockets.listen(folder / name, 0o666) for name in names]
+        self._loop.watch(notice, lambda: self._notices.accept(notice))
         self._loop.watch(info, lambda: control.tell_one(info, lambda: self._describe(name)))
+        self._loop.watch(work, lambda: self._accept(work, name))
 
     def _describe(self, name: str | None) -> Document:
         self._restore_link()
-        about = {key: value for key, value in self._link.call("describe", slice=name).items() if key != "parts"}
-        inside = {"vnpu": self._identity.name, "address": self._device_folder.name, "transport": self._device.transport}
+        about = {key: value for key, value in self._driven.link.call("describe", slice=name).items() if key != "parts"}
+        inside = {
+            "vnpu": self._identity.name,
+            "address": self._driven.folder.name,
+            "transport": self._driven.device.transport,
+        }
         return about | {"topology": about["topology"] | inside}
 
-    def _accept(self, name: str | None) -> None:
+    def _accept(self, listener: socket.socket, name: str | None) -> None:
         try:
-            client, _ = self._listeners[name][0].accept()
+            client, _ = listener.accept()
         except OSError:
             return
         try:
+            self._notices.check_open()
             self._restore_link()
-            self._relay.admit(client, name)
+            self._driven.relay.admit(client, name)
         except VnpuError as error:
             channel.refuse(client, error)
 
     def _restore_link(self) -> None:
         """After a reset the host has forgotten the guest's slices, so ask for them again."""
-        if not self._device.is_present():
-            sys.exit()  # Without vfio-pci, nothing tells the agent of an unplug.
-        if not self._link.up:
-            self._relay.drop_all()
+        if not self._driven.device.is_present():
+            self._lose_device()
+        if not (link := self._driven.link).up:
+            self._driven.relay.drop_all()
             try:
-                self._link.call("set_leases", leases=list(self._leases.values()), policy=self._policy)
+                link.call("set_leases", leases=list(self._leases.values()), policy=self._policy)
             except NotReady:
-                self._link.up = False  # So that it asks again when the card is back.
+                link.up = False  # So that it asks again when the card is back.
                 raise
 
     def _set_leases(self, leases: dict[str, Document], policy: str | None) -> None:
         self._restore_link()
-        self._relay.pump()  # A program that has just ended must not count as still using the device.
-        self._link.call("set_leases", leases=list(leases.values()), policy=policy)
+        self._driven.relay.pump()  # A program that has just ended must not count as still using the device.
+        self._driven.link.call("set_leases", leases=list(leases.values()), policy=policy)
         self._leases, self._policy = leases, policy
 
     def _put_slice(self, request: Document) -> None:
@@ -113,23 +151,23 @@ class Agent:
 
     def _totals(self, _: Document) -> Document:
         self._restore_link()
-        return self._link.call("totals")
+        return self._driven.link.call("totals")
 
     def status(self, _: Document) -> Document:
         self._restore_link()
-        status = self._link.call("status")
+        status = self._driven.link.call("status")
         if status["memory"] != self._identity.memory:  # The host has resized the slice.
             self._identity = self._identity._replace(memory=status["memory"])
-            vnpu_devices.remember(self._device_folder, self._identity)
+            vnpu_devices.remember(self._driven.folder, self._identity)
         vnpu_devices.remember_policy(self._folder, status["policy"])
         return {
             "agent_pid": os.getpid(),
             "unit": daemons.own_unit(),
-            "transport": self._device.transport,
-            "protocol": self._link.version,
-            **self._relay.report(),
-            "wakeup": "polling" if self._device.interrupt is None else "interrupt",
-            "interrupts": self._device.interrupts_seen,
+            "transport": self._driven.device.transport,
+            "protocol": self._driven.link.version,
+            **self._driven.relay.report(),
+            "wakeup": "polling" if self._driven.device.interrupt is None else "interrupt",
+            "interrupts": self._driven.device.interrupts_seen,
         } | {key: status[key] for key in ("policy", "preemption_level", "slices")}
 
 
@@ -138,10 +176,8 @@ def main(folder: str, slices_folder: str, device_folder: str) -> None:
         identity = vnpu_devices.read_identity(Path(device_folder))
         if identity is None:
             raise NotReady(f"{device_folder} is not a vNPU.")
-        vnpu_devices.remember(Path(device_folder), identity)
-        device = pci.open_device(Path(device_folder))
         clean_up.callback(shutil.rmtree, sockets.DEVICES_FOLDER / identity.name, ignore_errors=True)
-        agent = Agent(device, identity, Path(folder), Path(slices_folder), Path(device_folder))
+        agent = Agent(identity, Path(folder), Path(slices_folder), Path(device_folder))
         with contextlib.suppress(VnpuError):  # The card may be starting again. Each command asks anew.
             agent.status({})
         return agent.step

@@ -28,6 +28,7 @@ class _Vfio(NamedTuple):
     interrupt: int | None
     recall: int  # Readable when the kernel wants the device back, to unplug it.
     dma: DmaSpace
+    descriptors: tuple[int, ...]
 
 
 class Device:
@@ -40,6 +41,12 @@ class Device:
         self.dma = vfio.dma if vfio else None
         self.interrupts_seen = 0
         self._folder = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        self._descriptors = [self._folder, *(vfio.descriptors if vfio else ())]
+
+    def close(self) -> None:
+        """The kernel gets the device back once its mappings are dropped too."""
+        while self._descriptors:
+            os.close(self._descriptors.pop())
 
     def is_present(self) -> bool:
         """Asked of the folder that was opened, since another device may have its address by now."""
@@ -80,7 +87,6 @@ def _open_with_sysfs(folder: Path) -> Device:
 
 
 def _open_with_vfio(folder: Path) -> Device:
-    """The descriptors stay open for the life of the agent."""
     if not (folder / "driver").exists():
         (folder / "driver_override").write_text("vfio-pci")
         Path("/sys/bus/pci/drivers/vfio-pci/bind").write_text(folder.name)
@@ -116,5 +122,6 @@ def _open_with_vfio(folder: Path) -> Device:
     interrupt = None
     with contextlib.suppress(OSError):  # A kernel may have MSI off.
         interrupt = event(pci.MSIX_INDEX if is_ivshmem else pci.MSI_INDEX)
-    vfio = _Vfio(interrupt, event(_REQUEST_INDEX), DmaSpace(container))
+    recall = event(_REQUEST_INDEX)
+    vfio = _Vfio(interrupt, recall, DmaSpace(container), (container, group, device, recall, *filter(None, [interrupt])))
     return Device(folder, mapped(pci.REGISTER_BAR), mapped(pci.WINDOW_BAR), vfio)

@@ -46,6 +46,10 @@ class Relay:
         os.close(memory)
         self._loop.watch(client, data_path.hear)
 
+    @property
+    def sessions(self) -> int:
+        return len(self._paths)
+
     def report(self) -> dict[str, object]:
         return {"dma": self._mapped_last, "dma_maps": self._dma.maps_made if self._dma else 0}
 

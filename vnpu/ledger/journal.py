@@ -104,6 +104,8 @@ class Journal:
         waits: dict[str, Callable[[], None]] = {}
 
         def do(key: str, step: Step, repair: bool = False) -> None:
+            if isinstance(step, plan.already_done):
+                return
             if step.waits:
                 waits[key] = functools.partial(self.do, key, step, repair)
             else:

@@ -8,14 +8,21 @@ from vnpu.linux import threads
 
 TIMEOUT = 120.0
 # VFIO pins all of a guest's memory, and a saved guest is read back from its file.
-_SLOW, _SLOWER_BY = ("create", "destroy", "attachDeviceFlags", "detachDeviceFlags"), 10
+_SLOW = {"create", "destroy", "attachDeviceFlags", "detachDeviceFlags", "managedSave", "saveFlags", "restore"}
+_SLOW |= {"snapshotCreateXML", "revertToSnapshot", "delete"}
+_SLOWER_BY = 30
+_DAY = 86400.0  # It may copy terabytes.
 _LOCAL = ("name", "UUIDString", "ID")  # These ask no daemon.
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Any:
-    limit = TIMEOUT * (_SLOWER_BY if function.__name__ in _SLOW else 1)
+    limit = _DAY if function.__name__ == "migrate3" else TIMEOUT * (_SLOWER_BY if function.__name__ in _SLOW else 1)
     complaint = f"libvirt has not answered `{function.__name__}` in {limit:g} s. See its log, or restart it."
-    return _wrapped(threads.within(limit, lambda: function(*arguments), complaint))
+    return _wrapped(threads.within(limit, lambda: function(*map(_unwrapped, arguments)), complaint))
+
+
+def _unwrapped(value: object) -> object:
+    return value._handle if isinstance(value, _Handle) else value
 
 
 def _wrapped(value: Any) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ _QCOW2 = struct.Struct(">4sIQI")  # Its magic and version, and the place and len
 _LONGEST_NAME = 1023
 
 
-def info(path: Path) -> dict[str, Any]:
+def info(path: Path, known_format: str | None = None) -> dict[str, Any]:
+    """A guest can make a raw disk look like any format."""
+    options = ["--force-share", "--output=json", *(["-f", known_format] if known_format else [])]
     try:
-        return dict(json.loads(tools.run("qemu-img", "info", "--force-share", "--output=json", path).stdout))
+        return dict(json.loads(tools.run("qemu-img", "info", *options, path).stdout))
     except VnpuError as error:
         raise BadInput(f"{path} cannot be read as a disk image. {error}") from error
 
@@ -86,13 +88,19 @@ def needed_by_others(uri: str, uuid: str | None = None) -> set[Path]:
     return found
 
 
-def _named_in(uri: str, text: str) -> Iterator[Path]:
+def named_by(uri: str, sources: Iterable[Any]) -> Iterator[Path]:
     from lxml import etree
 
-    root = etree.fromstring(text)
-    for source in root.iter("source"):
+    for source in sources:
         yield from (Path(name) for name in (source.get("file"), source.get("dev")) if name)
         if source.get("pool") and source.get("volume"):
             pool = etree.fromstring(domains.pool_xml(uri, source.get("pool", "")))
             yield Path(pool.findtext("target/path") or "/", source.get("volume", ""))
+
+
+def _named_in(uri: str, text: str) -> Iterator[Path]:
+    from lxml import etree
+
+    root = etree.fromstring(text)
+    yield from named_by(uri, root.iter("source"))
     yield from (Path(element.text) for element in root.iter("kernel", "initrd", "nvram") if element.text)

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -194,7 +195,13 @@ def undefine(uri: str, uuid: str, discard: Discard, with_nvram: bool = False) ->
         flags |= libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA * discard.snapshots_metadata
         if re.search("<nvram|firmware='efi'", domain.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE)):
             flags |= libvirt.VIR_DOMAIN_UNDEFINE_NVRAM if with_nvram else libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM
+        if "<tpm" in domain.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE) and not with_nvram:
+            flags |= libvirt.VIR_DOMAIN_UNDEFINE_KEEP_TPM  # The disk that is kept may be sealed with its keys.
         domain.undefineFlags(flags)
+
+
+def tpm_state(uri: str, uuid: str) -> Path:
+    return (machine.config_home() / "libvirt/qemu" if "/session" in uri else Path("/var/lib/libvirt")) / "swtpm" / uuid
 
 
 def definition(domain: Any) -> str:
@@ -235,11 +242,23 @@ def pool_xml(uri: str, name: str) -> str:
     return str(next(pools, "<pool/>"))
 
 
-def addresses(uri: str, uuid: str) -> list[str]:
-    """Those that libvirt's networks have leased it, or else that the host has seen on a bridge."""
+def interfaces(uri: str, uuid: str, source: str | None = None) -> dict[str, Any]:
+    """By default as libvirt's networks have leased them, or else as the host has seen them on a bridge."""
     libvirt, domain = bindings(), require(uri, uuid)
-    for source in (libvirt.VIR_DOMAIN_INTERFACE_ADDRESSES_SRC_LEASE, libvirt.VIR_DOMAIN_INTERFACE_ADDRESSES_SRC_ARP):
+
+    def ask(name: str) -> dict[str, Any]:
+        return dict(domain.interfaceAddresses(getattr(libvirt, f"VIR_DOMAIN_INTERFACE_ADDRESSES_SRC_{name.upper()}")))
+
+    if source is not None:
+        with explained("read the VM's addresses"):
+            return ask(source)
+    for name in ("lease", "arp"):
         with contextlib.suppress(libvirt.libvirtError):
-            if found := [addr["addr"] for nic in domain.interfaceAddresses(source).values() for addr in nic["addrs"]]:
+            found = ask(name)
+            if any(nic["addrs"] for nic in found.values()):
                 return found
-    return []
+    return {}
+
+
+def addresses(uri: str, uuid: str) -> list[str]:
+    return [address["addr"] for nic in interfaces(uri, uuid).values() for address in nic["addrs"] or ()]

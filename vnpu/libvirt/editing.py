@@ -30,8 +30,7 @@ def apply(uri: str, uuid: str, config: DomainConfig, skeleton: str | None, forme
         changes = edit.Plugging({}, {})
         if domain.isActive():
             changes = edit.plugging(domain.XMLDesc(), config, plugging.vfio_user_devices(domain))
-        for unit, device in changes.unplug.items():
-            plugging.unplug(domain, unit, device)
+        plugging.unplug_all(domain, changes.unplug)
         confinement.admit(uri, uuid, config.devices, facts.read(after).emulator_path, domain.isActive())
         if after != before:
             domains.define(uri, after, validate=False)
@@ -44,6 +43,12 @@ def apply(uri: str, uuid: str, config: DomainConfig, skeleton: str | None, forme
             _mark(domain, edit.live_mark(after, domain.XMLDesc(), has_its_pins))
             for unit, device in changes.plug.items():
                 plugging.plug(domain, unit, device)
+
+
+def disown(uri: str, uuid: str) -> None:
+    """Take vnpu's slices, pins and mark out of a copy of one of its VMs."""
+    with domains.using(uri, uuid, "change") as domain:
+        domains.define(uri, edit.disowned(domains.definition(domain)), validate=False)
 
 
 def is_marked(uri: str, uuid: str) -> bool:

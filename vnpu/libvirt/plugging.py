@@ -1,5 +1,6 @@
 """Plugging devices into a running domain, and out. libvirt does it, or for vfio-user QEMU's monitor."""
 
+import functools
 import json
 from typing import Any
 
@@ -7,6 +8,7 @@ from vnpu.libvirt import bounded, domains
 from vnpu.libvirt.domxml import devices, qemu_devices, xml
 from vnpu.libvirt.domxml.devices import Unit
 from vnpu.linux import kernel
+from vnpu.linux.threads import as_they_end
 from vnpu.types.errors import VnpuError
 from vnpu.types.transports import VFIO_USER
 
@@ -33,6 +35,14 @@ def plug(domain: Any, unit: Unit, device: str) -> None:
         _monitor(domain, "device_add", **json.loads(device))
     else:
         domain.attachDeviceFlags(device, domains.bindings().VIR_DOMAIN_AFFECT_LIVE)
+
+
+def unplug_all(domain: Any, devices: dict[Unit, str]) -> None:
+    """Side by side, since a guest takes five seconds over each."""
+    for _, outcome in as_they_end(
+        {unit: functools.partial(unplug, domain, unit, own) for unit, own in devices.items()}
+    ):
+        outcome()
 
 
 def unplug(domain: Any, unit: Unit, device: str) -> None:

@@ -1,10 +1,11 @@
 """The steps that act on a domain. Every command reads them from the ledger, so XML is imported only to do one."""
 
 import contextlib
+import shutil
 from dataclasses import field
 from pathlib import Path
 
-from vnpu.libvirt import disks, domains, vm_folder
+from vnpu.libvirt import data_disks, disks, domains, vm_folder
 from vnpu.libvirt.guest_agent import Guest
 from vnpu.libvirt.vm_folder import MakeDisk
 from vnpu.linux import kernel
@@ -73,11 +74,15 @@ class DefineDomain(EditDomain, action="vm.define", summary="defining its domain"
 
 class StartDomain(_DomainStep, action="vm.start", summary="starting"):
     start: bool
+    autostart: bool | None = None
 
     def observe(self) -> bool:
         return domains.is_active(self.uri, self.uuid)
 
     def do(self) -> None:
+        if self.autostart is not None:
+            with domains.using(self.uri, self.uuid, "set the autostart of") as domain:
+                domain.setAutostart(self.autostart)
         if self.start:
             domains.start(self.uri, self.uuid)
 
@@ -133,8 +138,11 @@ class KeepFiles(_DomainStep, action="storage.files", summary="keeping its files"
 
     def delete(self, _: None) -> None:
         theirs, nvram = disks.needed_by_others(self.uri), self.nvram and Path(self.nvram)
+        if domains.find(self.uri, self.uuid) is None:
+            shutil.rmtree(domains.tpm_state(self.uri, self.uuid), ignore_errors=True)
         if nvram and nvram.resolve() not in theirs:
             nvram.unlink(missing_ok=True)
+        data_disks.remove_volumes(self.uri, self.folder, but=theirs)
         vm_folder.remove(self.folder, but=theirs)
         if domains.find(self.uri, self.uuid) is None:
             self._revoke_access()

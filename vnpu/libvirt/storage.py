@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from vnpu.libvirt import base_images, disks, domains, vm_folder
+from vnpu.libvirt import base_images, data_disks, disks, domains, vm_folder
 from vnpu.libvirt.domxml import xml
 from vnpu.libvirt.domxml.editor import detach
 from vnpu.libvirt.domxml.skeleton import folder_of
@@ -20,26 +20,45 @@ def inspect(uri: str, uuid: str, folder: Path, nvram: str | None, is_gone: bool)
     domain, state = None if is_gone else domains.find(uri, uuid), StorageInfo()
     if domain is not None:
         with domains.explained("read the domain"):
-            nvram = _nvram_of(uri, xml.parse(domains.definition(domain), "domain"))
+            nvram = nvram_of(uri, xml.parse(domains.definition(domain), "domain"))
             names = tuple(sorted(snapshot.getName() for snapshot in domain.listAllSnapshots()))
             state = StorageInfo(
                 is_running=bool(domain.isActive()), is_saved=bool(domain.hasManagedSaveImage()), snapshots=names
             )
     nvram = nvram if nvram and (state.is_running or Path(nvram).exists()) else None
     theirs = disks.needed_by_others(uri, None if is_gone else uuid)
-    made = [path for path in (folder / vm_files.DISK, *map(Path, filter(None, [nvram]))) if path.exists()]
+    more = [*sorted(folder.glob(vm_files.data_disk("*"))), domains.tpm_state(uri, uuid)]
+    made = [path for path in (folder / vm_files.DISK, *more, *map(Path, filter(None, [nvram]))) if path.exists()]
+    made += [Path(volume.path()) for volume in data_disks.volumes_of(uri, folder)]
     others = set(folder.glob("*")) - {*vm_folder.own_files(folder), *folder.glob(f"{vm_files.SCRATCH}*")}
     own = tuple(str(path) for path in made if path.resolve() not in theirs)
     spared = tuple(map(str, sorted({*others, *(path for path in made if path.resolve() in theirs)})))
     return StorageInfo(own, spared, nvram, {}, state.is_running, state.is_saved, state.snapshots)
 
 
-def _nvram_of(uri: str, root: xml.Element) -> str | None:
+def nvram_of(uri: str, root: xml.Element) -> str | None:
     """Before 9.2, libvirt chooses the file at each start, and leaves it out of the definition."""
     if (stated := root.findtext("os/nvram")) or root.find("os[@firmware='efi']") is None:
         return stated
     home = machine.config_home() if "/session" in uri else Path("/var/lib")
     return str(home / "libvirt/qemu/nvram" / f"{root.findtext('name')}_VARS.fd")
+
+
+def firmware_state(uri: str, uuid: str) -> list[Path]:
+    """Its UEFI variables and its TPM's keys, which libvirt keeps."""
+    with domains.using(uri, uuid, "read") as domain:
+        nvram = nvram_of(uri, xml.parse(domains.definition(domain), "domain"))
+    return [path for path in (domains.tpm_state(uri, uuid), *map(Path, filter(None, [nvram]))) if path.exists()]
+
+
+def rename(uri: str, uuid: str, name: str) -> None:
+    """With its UEFI variables, where libvirt finds those by its name."""
+    with domains.using(uri, uuid, "rename") as domain:
+        before = nvram_of(uri, xml.parse(domains.definition(domain), "domain"))
+        domain.rename(name)
+        after = nvram_of(uri, xml.parse(domains.definition(domain), "domain"))
+    if before and after and before != after and Path(before).exists():
+        Path(before).replace(after)
 
 
 def kept_definition(uri: str, skeleton: str) -> str | None:

@@ -6,15 +6,24 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from vnpu.libvirt import base_images, disks
+from vnpu.libvirt import base_images, data_disks, disks
 from vnpu.linux import tools
 from vnpu.types import vm_files
 from vnpu.types.errors import VnpuError
+from vnpu.types.frozen import frozen
 from vnpu.types.plan import Step
+from vnpu.types.spec import DiskSpec
 
 _OWN = (
     *(vm_files.DISK, vm_files.PAYLOAD, vm_files.SEED, vm_files.KERNEL, vm_files.INITRD, vm_files.CONSOLE_LOG),
-    *(vm_files.PACKED, vm_files.DEFINITION, vm_files.FORMER_DEFINITION),
+    *(
+        vm_files.PACKED,
+        vm_files.DEFINITION,
+        vm_files.FORMER_DEFINITION,
+        vm_files.POOLS,
+        vm_files.NVRAM,
+        vm_files.data_disk("*"),
+    ),
     *(f"{vm_files.BASE}{'[0-9a-f]' * base_images.DIGITS}", f"{vm_files.CONSOLE_LOG}.[0-9]"),
 )
 
@@ -22,6 +31,20 @@ _OWN = (
 def check_absent(folder: Path) -> None:
     if os.path.lexists(folder):
         raise VnpuError(f"{folder} exists, and the ledger does not know it. Move it away.")
+
+
+def make(folder: Path, owner: tuple[int, int]) -> None:
+    folder.parent.mkdir(0o711, parents=True, exist_ok=True)
+    # It stays ours, so that QEMU cannot plant a link where we will write.
+    folder.mkdir(0o700, exist_ok=True)
+    os.chown(folder, -1, owner[1])
+    folder.chmod(0o710)
+
+
+@frozen
+class Original:
+    uuid: str
+    folder: Path
 
 
 class MakeDisk(Step, action="vm.disk", summary="making its disk"):
@@ -34,6 +57,8 @@ class MakeDisk(Step, action="vm.disk", summary="making its disk"):
     initrd: str | None
     size: int | None = None
     inherited: bool = False  # From a VM that was removed or renamed.
+    more: tuple[DiskSpec, ...] = ()
+    copy_of: Original | None = None
 
     def observe(self) -> None:
         if not self.inherited:
@@ -41,11 +66,12 @@ class MakeDisk(Step, action="vm.disk", summary="making its disk"):
 
     def do(self) -> None:
         folder = self.folder
-        folder.parent.mkdir(0o711, parents=True, exist_ok=True)
-        # It stays ours, so that QEMU cannot plant a link where we will write.
-        folder.mkdir(0o700, exist_ok=True)
-        os.chown(folder, -1, self.owner[1])
-        folder.chmod(0o710)
+        is_new = not folder.exists()
+        make(folder, self.owner)
+        if self.copy_of is not None and is_new:
+            from vnpu.libvirt import copying
+
+            copying.copy(self.uri, self.copy_of, self.uuid, folder, self.owner)
         for name, source in ((vm_files.KERNEL, self.kernel), (vm_files.INITRD, self.initrd)):
             if source and not (folder / name).exists():
                 shutil.copyfile(source, folder / name)
@@ -59,9 +85,13 @@ class MakeDisk(Step, action="vm.disk", summary="making its disk"):
             now = disks.current(self.uri, self.uuid, folder)
             if self.size > (found := disks.info(now))["virtual-size"]:
                 tools.run("qemu-img", "resize", "-f", found["format"], now, str(self.size))
+        for wanted in self.more:
+            if new := data_disks.make(self.uri, folder, wanted):
+                hand_over(new, self.owner)
 
     def undo(self, _: None) -> None:
         if not self.inherited:
+            data_disks.remove_volumes(self.uri, self.folder, set())
             remove(self.folder)
 
     def delete(self, _: None) -> None:

@@ -15,7 +15,7 @@ from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
 from vnpu.libvirt import booting, domains, emulators, image_store, payload  # noqa: F401  The ledger must know their steps.
 from vnpu.linux import device_use, kvm, machine, resets, sysfs
-from vnpu.manager import file_tree, hardware_claim, run_state, spec_files, state_folder, vm_storage
+from vnpu.manager import file_tree, hardware_claim, run_state, spec_files, state_folder, vm_storage, waking
 from vnpu.manager.recovery import Recovery
 from vnpu.planner import ownership, setups, tidy
 from vnpu.types.driver import Reading
@@ -159,6 +159,8 @@ class Manager:
         except VnpuError as error:
             log.warning("Cannot yet free what is no longer used: %s", error)
         self.recovery.revive()
+        if ask_libvirt:
+            waking.wake_parked(self.layout, self.ledger.resources().values())
         self._mirror()
 
     def restore(self, keys: Collection[str], strict: bool = False) -> list[Resource]:

@@ -11,6 +11,7 @@ from vnpu.manager import Manager, lifecycle
 from vnpu.types import vm_files
 from vnpu.types.codec import from_plain
 from vnpu.types.errors import NotReady
+from vnpu.types.records import Slice, key_of
 from vnpu.types.spec import ContainerSpec, Spec
 from vnpu.types.vm_files import GuestOrder
 from vnpu.wire.documents import Document
@@ -28,11 +29,21 @@ def set_up(manager: Manager, request: Document) -> None:
     just_booted = _mount_items()
     copy_in(list(order.copies), manager.layout.state / "copies.json")
     spec = _with_real_cards(manager, order.spec, order.ports)
+    _leave_former_cards(manager, spec)
     plan = manager.apply(spec, prune=True, repair=just_booted or order.repair)
     started = {resource.record.name for _, resource in plan.changes if resource.record.kind == "container"}
     for container in spec.containers:
         if just_booted and container.name not in started:
             lifecycle.start_container(manager, container.name)
+
+
+def _leave_former_cards(manager: Manager, spec: Spec) -> None:
+    """A clone's vNPUs have other names than those on which its containers were made. Their volumes are kept."""
+    cards = {granted.owner: granted.card for granted in manager.records(Slice)}
+    wanted = {key_of("container", own.name): own.slice.card for own in spec.containers if own.slice}
+    present = {name for card in manager.found_cards for name in (card.name, card.address)}
+    if gone := [key for key, card in wanted.items() if cards.get(key, card) not in {card, *present}]:
+        manager.delete(gone)
 
 
 @tenacity.retry(stop=tenacity.stop_after_delay(_PLUG_TIMEOUT), wait=tenacity.wait_fixed(0.5), reraise=True)

@@ -1,6 +1,7 @@
 """Starting and stopping VMs, containers and programs. The ledger holds none of this state."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable
@@ -12,12 +13,12 @@ from vnpu.libvirt import domains
 from vnpu.libvirt.booting import SetUpGuest
 from vnpu.libvirt.guest_agent import Guest
 from vnpu.linux import files, kernel
-from vnpu.manager import vm_storage, workloads
+from vnpu.manager import journeys, vm_storage, waking, workloads
 from vnpu.manager.core import Manager
 from vnpu.types.domain import Domain
 from vnpu.types.errors import BadInput, NotFound, NotReady, VnpuError
 from vnpu.types.plan import Plan, Resource, Step
-from vnpu.types.records import Card, Container, Slice, Storage, Vm, key_of
+from vnpu.types.records import Card, Container, Slice, Storage, Vm, describe, key_of
 from vnpu.types.storage import Discard
 from vnpu.wire import sockets
 from vnpu.wire.window import Identity
@@ -27,7 +28,7 @@ _SHUTDOWN_TIMEOUT = 300
 _REBOOT_TIMEOUT = 900  # Without KVM, a guest that has run for long can take five minutes to unpack its kernel again.
 
 
-def start_vm(manager: Manager, name: str, wait: bool = True) -> bool:
+def start_vm(manager: Manager, name: str, wait: bool = True, is_moving: bool = False) -> bool:
     """Start any domain. If vnpu made it, also wait for its guest and set that up.
 
     False if it runs already, which is no error, so that `start` can follow an `apply`.
@@ -37,12 +38,15 @@ def start_vm(manager: Manager, name: str, wait: bool = True) -> bool:
     if domain.state == "running":
         return False
     if domain.running:
-        raise VnpuError(f"The VM '{domain.name}' is {domain.state}. See `virsh resume`, or `vnpu destroy` it first.")
+        raise VnpuError(f"The VM '{domain.name}' is {domain.state}. See `vnpu resume`, or `vnpu destroy` it first.")
+    if not is_moving:
+        journeys.check_at_home(manager.layout, domain.uuid)
     _check_can_start(manager, domain)
     if manager.dry_run:
         return True
     manager.restore([key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == domain.uuid], strict=True)
     domains.start(manager.uri, domain.uuid)
+    waking.wake_parked(manager.layout, manager.ledger.resources().values())
     for step in _set_up_steps(manager, domain) if wait else ():
         manager.journal.do(key_of("vm", domain.name), step)
     return True
@@ -50,7 +54,7 @@ def start_vm(manager: Manager, name: str, wait: bool = True) -> bool:
 
 def reboot_vm(manager: Manager, name: str) -> None:
     """If it has containers, also wait for its guest, since they do not start by themselves."""
-    domain = _running(manager, name)
+    domain = running(manager, name)
     if manager.dry_run:
         return
     steps = _set_up_steps(manager, domain, with_containers=True)
@@ -139,16 +143,59 @@ def _set_up_steps(manager: Manager, domain: Domain, with_containers: bool = Fals
 
 
 def shut_down_vm(manager: Manager, name: str) -> None:
-    domain = _running(manager, name)
+    domain = running(manager, name)
     if not manager.dry_run:
         with domains.using(manager.uri, domain.uuid, "shut down") as handle:
             handle.shutdown()
 
 
 def destroy_vm(manager: Manager, name: str) -> None:
-    domain = _running(manager, name)
+    domain = running(manager, name)
     if not manager.dry_run:
         domains.stop(manager.uri, domain.uuid)
+
+
+def rename_vm(manager: Manager, name: str, new_name: str) -> None:
+    from vnpu.libvirt import storage
+    from vnpu.planner import vm_changes
+
+    domains.check_local(manager.uri)
+    domain, resources = domains.named(manager.uri, name), manager.ledger.resources()
+    if domain.running:
+        raise VnpuError(f"The VM '{domain.name}' is {domain.state}. Shut it down first.")
+    for key in (key_of("vm", new_name), key_of("storage", key_of("vm", new_name))):
+        if key in resources:
+            raise BadInput(f"The {describe(key)} exists already. Choose another name.")
+    if manager.dry_run:
+        return
+    storage.rename(manager.uri, domain.uuid, new_name)
+    for vm in (vm for vm in manager.records(Vm) if vm.uuid == domain.uuid):
+        try:
+            follow = functools.partial(vm_changes.follow_rename, old=vm, name=new_name)
+            manager.change(follow, ask_libvirt=True, look=lambda host: manager.with_emulators(host, [vm.spec]))  # noqa: B023
+        except BaseException:
+            storage.rename(manager.uri, domain.uuid, domain.name)
+            raise
+
+
+def reset_vm(manager: Manager, name: str) -> None:
+    domain = running(manager, name)
+    if not manager.dry_run:
+        with domains.using(manager.uri, domain.uuid, "reset") as handle:
+            handle.reset()
+        for step in _set_up_steps(manager, domain, with_containers=True):
+            manager.journal.do(key_of("vm", domain.name), step)
+
+
+def set_paused(manager: Manager, name: str, is_paused: bool, is_moving: bool = False) -> bool:
+    """False if it was so already."""
+    domain = running(manager, name)
+    if not is_moving:
+        journeys.check_at_home(manager.layout, domain.uuid)
+    if (changes := (domain.state == "paused") != is_paused) and not manager.dry_run:
+        with domains.using(manager.uri, domain.uuid, "suspend" if is_paused else "resume") as handle:
+            handle.suspend() if is_paused else handle.resume()
+    return changes
 
 
 def start_container(manager: Manager, name: str) -> None:
@@ -157,7 +204,7 @@ def start_container(manager: Manager, name: str) -> None:
 
 
 def guest_of(manager: Manager, name: str, timeout: float | None = None) -> Guest:
-    return Guest(manager.uri, _running(manager, name).uuid, timeout)
+    return Guest(manager.uri, running(manager, name).uuid, timeout)
 
 
 def locate_container(manager: Manager, name: str, vm_name: str | None) -> Container | Guest:
@@ -204,7 +251,7 @@ def serve_slice(manager: Manager, name: str, path: Path, transport: str, on_read
             served.step()
 
 
-def _running(manager: Manager, name: str) -> Domain:
+def running(manager: Manager, name: str) -> Domain:
     domains.check_local(manager.uri)
     domain = domains.named(manager.uri, name)
     if not domain.running:

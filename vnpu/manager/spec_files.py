@@ -49,7 +49,7 @@ def check(spec: Spec, earlier: Mapping[str, Resource]) -> None:
     containers = [*spec.containers, *(container for vm in spec.vms for container in vm.containers)]
     volumes = [*(file for vm in spec.vms for file in vm.files), *(v for c in containers for v in c.volumes)]
     paths = [path for vm in spec.vms for path in _new_boot_files(vm, earlier.get(vm.name)).values()]
-    paths += [vm.emulator for vm in spec.vms if vm.emulator]
+    paths += [path for vm in spec.vms for path in (vm.emulator, vm.cdrom, *(disk.path for disk in vm.disks)) if path]
     paths += [container.image.source for container in containers if container.image.kind != "name"]
     paths += [card.engine.path for card in spec.cards if card.engine.path]
     policies = [card.policy for card in spec.cards] + [own.policy or "" for own, _ in ownership.slices_named(spec)]

@@ -63,6 +63,45 @@ def details(manager: Manager, name: str) -> VmDetails:
     )
 
 
+@frozen
+class DiskReport:
+    target: str | None
+    device: str | None
+    source: str | None
+
+
+@frozen
+class AddressReport:
+    name: str
+    mac: str | None
+    protocol: str
+    address: str
+
+
+def disks(manager: Manager, name: str, inactive: bool) -> list[DiskReport]:
+    from vnpu.libvirt.domxml import xml
+
+    def first(disk: xml.Element, tag: str, *names: str) -> str | None:
+        return next((value for own in disk.findall(tag) for value in map(own.get, names) if value), None)
+
+    root = xml.parse(domains.xml_of(manager.uri, domains.named(manager.uri, name).uuid, inactive), "domain")
+    return [
+        DiskReport(
+            first(disk, "target", "dev"), disk.get("device"), first(disk, "source", "file", "dev", "volume", "name")
+        )
+        for disk in root.findall("devices/disk")
+    ]
+
+
+def interfaces(manager: Manager, name: str, source: str | None) -> list[AddressReport]:
+    found = domains.interfaces(manager.uri, lifecycle.running(manager, name).uuid, source)
+    return [
+        AddressReport(nic, facts["hwaddr"], "ipv6" if own["type"] else "ipv4", f"{own['addr']}/{own['prefix']}")
+        for nic, facts in found.items()
+        for own in facts["addrs"] or ()
+    ]
+
+
 def guest(manager: Manager, name: str, timeout: float) -> GuestReport:
     agent, uuid = lifecycle.guest_of(manager, name, timeout), domains.named(manager.uri, name).uuid
     owners = [key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == uuid]

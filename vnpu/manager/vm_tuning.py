@@ -6,7 +6,7 @@ from typing import Concatenate, ParamSpec
 
 from vnpu.allocation.claims import Claims
 from vnpu.allocation.inventory import Inventory
-from vnpu.libvirt import editing
+from vnpu.libvirt import domains, editing
 from vnpu.libvirt.domxml import drift
 from vnpu.libvirt.steps import EditDomain
 from vnpu.manager import changes, reports, run_state, vm_storage
@@ -21,7 +21,7 @@ from vnpu.types.host import Host
 from vnpu.types.placement import Cpus
 from vnpu.types.plan import Plan
 from vnpu.types.records import Vm, key_of
-from vnpu.types.reports import Finding, Outcome
+from vnpu.types.reports import Change, Finding, Outcome
 from vnpu.types.spec import Spec, VmSpec
 
 P = ParamSpec("P")
@@ -75,7 +75,18 @@ def check(manager: Manager, name: str, fix: bool, explain: bool) -> Audit:
     findings = _findings(manager, name)
     if not (fix and any(finding.mendable for finding in findings)):
         return Audit(False, findings=findings)
-    outcome = changes.report(change(manager, vm_changes.mend, name, explain))
+    domain = domains.named(manager.uri, name)
+    if not any(vm.uuid == domain.uuid for vm in manager.records(Vm)) and any(
+        own.check == audit.STALE for own in findings
+    ):
+        outcome = Outcome(
+            True, (Change("update", "vm", domain.name),)
+        )  # A copy. Its mark and its pins are the original's.
+        if not manager.dry_run:
+            editing.disown(manager.uri, domain.uuid)
+            check(manager, name, fix, explain)
+    else:
+        outcome = changes.report(change(manager, vm_changes.mend, name, explain))
     return Audit(
         **vars(replace(outcome, changed=True)), findings=findings if manager.dry_run else _findings(manager, name)
     )

@@ -12,11 +12,11 @@ from vnpu.planner._draft import Draft, planned
 from vnpu.planner.completion import check_vnpus, finish
 from vnpu.planner.containers import put_container
 from vnpu.planner.emulated_cards import put_card
-from vnpu.planner.slices import choose_templates, load, put_slice, resize
+from vnpu.planner.slices import choose_templates, load, move, put_slice, resize
 from vnpu.types.catalog import Flavor
 from vnpu.types.errors import BadInput
 from vnpu.types.plan import Resource
-from vnpu.types.records import Slice, Vm, describe, is_vm, key_of, name_of
+from vnpu.types.records import Card, Slice, Vm, describe, is_vm, key_of, name_of
 from vnpu.types.spec import SliceSpec, Spec, VmSpec
 from vnpu.types.storage import NOTHING, Discard
 
@@ -71,6 +71,12 @@ def plan_resize(draft: Draft, name: str, change: Callable[[SliceSpec], SliceSpec
         from vnpu.planner.vms import check_containers
 
         check_containers(draft, draft.require(Vm, name_of(old.owner)).spec)
+
+
+@planned
+def plan_move(draft: Draft, name: str, card: str) -> None:
+    move(draft, old := draft.require(Slice, name), draft.find(Card, card) or draft.require_card(card))
+    (finish if is_vm(old.owner) or draft.users_of(key_of("slice", name)) else check_vnpus)(draft)
 
 
 @planned

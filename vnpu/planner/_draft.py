@@ -11,7 +11,7 @@ from vnpu.allocation.ranking import Notes
 from vnpu.types.domain import DomainConfig
 from vnpu.types.errors import BadInput, NotReady, VnpuError
 from vnpu.types.host import Host
-from vnpu.types.plan import Busy, Drift, Plan, Preview, Resource, State
+from vnpu.types.plan import Busy, Drift, Plan, Preview, Resource, State, Step
 from vnpu.types.records import Grant, Record, Setup, Slice, Storage, describe, key_of, missing
 
 R = TypeVar("R", bound=Record)
@@ -28,6 +28,7 @@ class Draft(Inventory):
         self.chosen_grants: dict[str, Grant] = {}  # By slice, where one was chosen together with others.
         self.taken_over: set[str] = set()  # The keys of resources that get this plan's origin.
         self.drifts: dict[str, list[Drift]] = defaultdict(list)
+        self.already_done: tuple[type[Step], ...] = ()
         self.keeps: list[str] = []
         self.loses: list[str] = []
         self._forgotten: list[Resource] = []
@@ -100,6 +101,10 @@ class Draft(Inventory):
         """The resource as it was, the VM that it was before a rename, or the storage that it left."""
         return self.host.resources.get(key) or self._predecessors.get(key)
 
+    def inherit(self, key: str, predecessor: Resource) -> None:
+        """From one that is in another host's ledger."""
+        self._predecessors[key] = predecessor
+
     def succeed(self, former: str, key: str) -> None:
         self._predecessors[key] = self.forget(former)
         for granted in self.slices_of(former):
@@ -141,6 +146,7 @@ class Draft(Inventory):
             direct_edits=self.direct_edits,
             keeps=tuple(self.keeps),
             loses=tuple(self.loses),
+            already_done=self.already_done,
         )
 
 

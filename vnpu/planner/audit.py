@@ -14,6 +14,7 @@ from vnpu.types.records import Slice, Vm, key_of
 from vnpu.types.reports import Finding
 from vnpu.types.units import ceil_div, format_cpus, format_size
 
+STALE = "stale-slice"
 FATAL = ("guest-iommu",)
 _VFIO_MARGIN = 1 << 30  # What libvirt adds to a VFIO guest's locked memory, for its devices' own.
 
@@ -38,12 +39,9 @@ def stale_slices(inventory: Inventory, domain: Domain) -> list[Finding]:
     names |= {
         name for name, granted in slices.items() if held & {granted.attachment.path, *granted.attachment.functions}
     }
+    fix = "`vnpu check --fix` takes it out." if now.is_marked else "Remove that device with `virsh edit`."
     return [
-        unmendable(
-            "stale-slice",
-            f"It has the device of the slice '{name}', which is not its own.",
-            "Apply its spec, or remove that device and any <vnpu:vm> in its metadata with `virsh edit`.",
-        )
+        Finding(STALE, f"It has the device of the slice '{name}', which is not its own.", fix, now.is_marked)
         for name in sorted(names)
         if owner is None or name not in slices or slices[name].owner != owner
     ]

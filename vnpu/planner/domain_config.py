@@ -181,6 +181,13 @@ def _check_update(vm: Vm, old: Resource, domain: Domain | None, steps: tuple[Ste
         raise BadInput(f"The disk of the VM '{vm.name}' cannot shrink. Keep it at {size}.")
     if is_running and vm.spec.disk and vm.spec.disk != before.spec.disk:
         raise VnpuError(f"The VM '{vm.name}' is running, so its disk cannot grow. Shut it down first.")
+    formerly = {disk.name: disk for disk in before.spec.disks if disk.size}
+    for disk in (disk for disk in vm.spec.disks if disk.name in formerly):
+        was = formerly[disk.name]
+        if (disk.pool, disk.format) != (was.pool, was.format) or (disk.size or 0) < (was.size or 0):
+            raise BadInput(f"The disk '{disk.name}' of the VM '{vm.name}' can only grow. Give a new disk another name.")
+        if is_running and disk.size != was.size:
+            raise VnpuError(f"The VM '{vm.name}' is running, so its disk cannot grow. Shut it down first.")
     stale = [found.problem for found in drifts if PackPayload in found.steps]
     if is_running and (stale or any(isinstance(step, PackPayload) and step not in old.steps for step in steps)):
         raise VnpuError(

@@ -25,7 +25,7 @@ def remove(draft: Draft, keys: Collection[str], discard: Discard = NOTHING) -> N
         if isinstance(record, Container) or (isinstance(record, Vm) and not record.spec.existing):
             _check_asked(record.name, own, discard)
             if key_of("storage", key) not in keys:
-                is_empty = isinstance(record, Vm) and not (record.spec.image or own.nvram)
+                is_empty = isinstance(record, Vm) and not (record.spec.image or own.nvram or own.removable)
                 keep_storage(draft, resource, own, discard.remove_all_storage or is_empty)
             draft.loses += [f"the saved state of '{record.name}'"] * own.is_saved
             draft.loses += [f"the snapshot '{name}' of '{record.name}'" for name in own.snapshots]

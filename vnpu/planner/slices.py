@@ -86,15 +86,37 @@ def resize(draft: Draft, old: Slice, change: Callable[[SliceSpec], SliceSpec]) -
     wanted = resized(SliceSpec(old.name, None, old.parent))
     checks.check_slice(wanted)
     _enter(draft, card, replace(old, grant=_grant(draft, card, wanted, old.owner, is_new=False)))
+    _change_in_owner(draft, old, resized)
+
+
+def move(draft: Draft, old: Slice, card: Card) -> None:
+    """With the slices that are cut from it."""
+    if old.parent:
+        raise BadInput(f"The slice '{old.name}' is cut from '{old.parent}'. Move that, which takes it along.")
+    for end in (draft.require_card(old.card), card):
+        if end.driver != "emulated":
+            raise BadInput(f"Only a slice of an emulated card can move, and '{end.name}' is not one. Cut a new slice.")
+    if card.name == old.card:
+        return
+    if cause := cards.out_of_pool(draft, card):
+        raise DoesNotFit(f"The card '{card.name}' gives no new slice: {cause}")
+    family = [old]
+    for member in family:
+        family += [draft.require(Slice, child.name) for child in draft.records(Slice) if child.parent == member.name]
+        _enter(draft, card, replace(member, card=card.name))
+        _change_in_owner(draft, member, lambda spec: replace(spec, card=spec.card and card.name))
+
+
+def _change_in_owner(draft: Draft, old: Slice, change: Callable[[SliceSpec], SliceSpec]) -> None:
     if old.owner and is_vm(old.owner):
         vm = draft.require(Vm, name_of(old.owner))
         if vm.uri != draft.host.hypervisor.uri:
             raise BadInput(f"The VM '{vm.name}' lives at {vm.uri}. Pass that with -c.")
-        slices = tuple(resized(wanted) if wanted.name == old.name else wanted for wanted in vm.spec.slices)
+        slices = tuple(change(wanted) if wanted.name == old.name else wanted for wanted in vm.spec.slices)
         draft.update(replace(vm, spec=replace(vm.spec, slices=slices)))
     elif old.owner:
         container = draft.require(Container, name_of(old.owner))
-        own = container.spec.slice and resized(container.spec.slice)
+        own = container.spec.slice and change(container.spec.slice)
         draft.update(replace(container, spec=replace(container.spec, slice=own)))
 
 
@@ -210,7 +232,10 @@ def _check_changeable(draft: Draft, old: Slice, card: Card, spec: SliceSpec, own
             raise BadInput(f"The slice '{old.name}' {holder}. Choose another name, or delete it first.")
         _check_leaf(draft, old)
     if (old.card, old.parent) != (card.name, spec.parent):
-        raise VnpuError(f"The slice '{old.name}' cannot move to another card or parent. Delete it first.")
+        raise VnpuError(
+            f"The slice '{old.name}' cannot move to another card or parent by a spec. "
+            f"Name the card '{old.card}', or run `vnpu slice-move` first."
+        )
     if old.identity != card.identity:
         raise NotReady(
             f"The device at {card.address} is now {card.identity}, and the slice '{old.name}' was cut from "

@@ -86,6 +86,14 @@ def release(draft: Draft, name: str) -> None:
 
 
 @_finishing
+def follow_rename(draft: Draft, old: Vm, name: str) -> None:
+    """Its spec, if it has one, still owns it."""
+    draft.origin = draft.resources[key_of("vm", old.name)].origin
+    draft.succeed(key_of("vm", old.name), key_of("vm", name))
+    put_vm(draft, replace(old.spec, name=name, start=False))
+
+
+@_finishing
 def mend(draft: Draft, name: str, explain: bool = False) -> None:
     draft.notes.explanation = [] if explain else None
     _place_anew(draft, name)

@@ -226,12 +226,13 @@ def _steps(draft: Draft, vm: Vm, earlier: Resource | None) -> tuple[Step, ...]:
     seed = Seed(vm.name, vm.uuid, vm_files.macs(spec, vm.uuid), spec.cloud_init) if spec.cloud_init else None
     items = vm_files.items(spec) if spec.agent else None
     order = vm_files.guest_order(spec, vm.volumes) if spec.agent else None
+    made = tuple(disk for disk in spec.disks if disk.size)
     text = skeleton(spec, vm.uuid, folder, hypervisor.relabels)
     return (
-        MakeDisk(vm.uri, vm.uuid, folder, owner, spec.image, spec.kernel, spec.initrd, spec.disk, inherited),
+        MakeDisk(vm.uri, vm.uuid, folder, owner, spec.image, spec.kernel, spec.initrd, spec.disk, inherited, made),
         PackPayload(folder, owner, items, seed, spec.transport == VFIO_USER),
         DefineDomain(vm.uri, vm.uuid, skeleton=text, inherited=inherited),
-        StartDomain(vm.uri, vm.uuid, spec.start),
+        StartDomain(vm.uri, vm.uuid, spec.start, spec.autostart),
         SetUpGuest(vm.uri, vm.uuid, folder, order, seed is not None),
     )
 

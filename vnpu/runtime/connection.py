@@ -19,6 +19,7 @@ from vnpu.wire import documents
 from vnpu.wire.channel import Channel
 from vnpu.wire.documents import Document
 from vnpu.wire.messages import Receiver, Sender
+from vnpu.wire.notices import PAUSED
 from vnpu.wire.sockets import DEVICES_FOLDER, PROGRAMS_SOCKET, SLICE_SOCKET
 
 _TIMEOUT = 10.0  # Seconds to wait for a card's daemon that is starting again.
@@ -64,8 +65,10 @@ def _connect(path: Path) -> Channel:
                     f"The slice at {path} does not answer ({error.strerror or error}). "
                     "Run `vnpu slice-list` as its owner, which starts its card again."
                 ) from error
-        except NotReady:  # A guest's agent answers so for a card that is starting again.
-            if time.monotonic() > deadline:
+        except NotReady as error:  # A guest's agent answers so for a card that is starting again.
+            if error.cause == PAUSED:
+                deadline = time.monotonic() + _TIMEOUT
+            elif time.monotonic() > deadline:
                 raise
         time.sleep(0.1)
 
@@ -115,6 +118,8 @@ class Connection:
         self._has_listener = self._has_ended = self._is_closed = self._answers_come_soon = False
         self._followers = 0
         self.unwanted: list[int] = []  # Handles of tensors to free, with the next request.
+        self.handles: set[int] = set()  # Of all that it keeps.
+        self.rescued: dict[int, Any] = {}  # Those tensors, once it has been closed for a pause.
         self.heap: Heap | None = None
         self.routine: Routine | None = None
         self._last_reply: Document | None = None
@@ -123,6 +128,10 @@ class Connection:
     def alive(self) -> bool:
         with self._lock:
             return not self._is_closed and not self._hang_up.poll(0)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tickets
 
     def call(
         self, request: Document, parts: Sequence[memoryview] = (), descriptors: Sequence[int] = ()
@@ -260,4 +269,6 @@ class Connection:
             if "lent" in reply and self.heap is not None:  # At once, so that they go back even if nobody waits.
                 reply = reply | {"lent": self.heap.borrow(reply["lent"])}
             ticket.reply, ticket.parts = reply, parts
+            if "kept" in reply:
+                self.handles.update(row["handle"] for row in reply["outputs"] if "handle" in row)
         self._channel.notify()

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vnpu.runtime import loading
+from vnpu.runtime import loading, notices
 from vnpu.runtime.connection import Connection, Dropped
 from vnpu.runtime.heap import Heap
 from vnpu.runtime.model_file import ModelFile
@@ -44,7 +45,23 @@ class DeviceTensor:
         return copy
 
     def __del__(self) -> None:
+        self._connection.handles.discard(self._handle)
+        self._connection.rescued.pop(self._handle, None)
         self._connection.unwanted.append(self._handle)
+
+    def _handle_on(self, connection: Connection, name: str) -> int:
+        """After a pause, that puts it back on the slice."""
+        if self._connection is not connection:
+            if self._handle not in self._connection.rescued or self._replica.connection is not connection:
+                raise NotFound(
+                    f"The tensor for '{name}' is not on this slice: its worker has ended, its session was "
+                    "closed, or it is another's. Upload it again."
+                )
+            description, part = self._connection.rescued[self._handle]
+            reply = documents.checked(connection.call({"op": "move", "inputs": [description], "keep": [""]}, [part])[0])
+            del self._connection.rescued[self._handle]
+            self._connection, self._handle = connection, reply["outputs"][0]["handle"]
+        return int(self._handle)
 
 
 class Replica:
@@ -70,6 +87,7 @@ class Replica:
                 self.is_gone = True
                 raise
             self.is_gone = False
+            notices.watch(self.socket, _sessions_on)
         try:
             self._load(self.connection, self.description.get("model") if self._loaded is self.source else None)
         except BaseException:
@@ -149,6 +167,16 @@ class Replica:
     def __del__(self) -> None:
         self.close()
 
+    def step_off(self, is_wanted: Callable[[], bool]) -> None:
+        """New calls are held back while those under way end. If it fails, it waits to be asked again."""
+        with self.lock, contextlib.suppress(VnpuError, MemoryError):
+            connection = self.connection
+            while connection is not None and not connection.is_idle and is_wanted():
+                time.sleep(0.002)
+            if connection is not None and is_wanted():
+                connection.rescued = {handle: _fetched(connection, handle) for handle in list(connection.handles)}
+                self.close()
+
     def _load(self, connection: Connection, same_as: str | None, **more: object) -> None:
         self._make_room(connection)
         description, mapped = loading.load(connection, self.source, same_as, **more)
@@ -180,7 +208,7 @@ class Replica:
                 inputs, parts = self._described(connection, feed, heap, 0 if staging else STAGING_SIZE)
                 request = request | inputs
                 if "into" in request:
-                    request["into"] = {name: _handle(connection, name, own) for name, own in request["into"].items()}
+                    request["into"] = {name: own._handle_on(connection, name) for name, own in request["into"].items()}
                 request |= (freed := _let_go(connection))
                 ticket = connection.send(request, parts)
             reply, outputs = connection.wait(ticket, run_options)
@@ -199,7 +227,7 @@ class Replica:
         for name, value in feed.items():
             description, part = None, _NOTHING
             if isinstance(value, DeviceTensor):
-                description = {"name": name, "handle": _handle(connection, name, value)}
+                description = {"name": name, "handle": value._handle_on(connection, name)}
             elif isinstance(value, np.ndarray) and value.nbytes >= LARGE and value.dtype in tensors.STANDARD:
                 self._wants_heap, dtype = True, tensors.STANDARD[value.dtype]
                 if heap and (at := heap.place_of(value)) is not None:
@@ -219,13 +247,13 @@ def home_of(feed: Mapping[str, Any]) -> Replica | None:
     return next((value._replica for value in feed.values() if isinstance(value, DeviceTensor)), None)
 
 
-def _handle(connection: Connection, name: str, tensor: DeviceTensor) -> int:
-    if tensor._connection is not connection:
-        raise NotFound(
-            f"The tensor for '{name}' is not on this slice: its worker has ended, its session was "
-            "closed, or it is another's. Upload it again."
-        )
-    return int(tensor._handle)
+def _fetched(connection: Connection, handle: int) -> tuple[Document, memoryview]:
+    reply, parts = connection.call({"op": "move", "inputs": [{"name": "", "handle": handle}]}, [_NOTHING])
+    return documents.checked(reply)["outputs"][0], memoryview(parts[0])
+
+
+def _sessions_on(socket: Path) -> list[Replica]:
+    return [replica for replica in list(_replicas) if replica.socket == socket and replica.connection]
 
 
 def _let_go(connection: Connection) -> Document:

@@ -124,6 +124,7 @@ class Plan:
     direct_edits: dict[str, DomainConfig] = field(default_factory=dict)  # By UUID. The user's own, so in no ledger.
     keeps: tuple[str, ...] = ()  # The files and volumes of what it deletes, which stay.
     loses: tuple[str, ...] = ()  # Those that go.
+    already_done: tuple[type[Step], ...] = ()  # Kinds of step that another host has done, or will.
 
     @property
     def changes(self) -> list[tuple[Verb, Resource]]:

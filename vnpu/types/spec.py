@@ -141,6 +141,20 @@ class Network:
     kind: str  # "network" for one of libvirt's, or "bridge".
     name: str
     mac: str | None = None
+    vlans: tuple[int, ...] = ()  # Several make it a trunk.
+    is_ovs: bool = False
+
+
+@frozen
+class DiskSpec:
+    """With a `size`, vnpu makes it. With a `path`, it is the user's."""
+
+    name: str
+    size: int | None = None
+    pool: str | None = None
+    path: str | None = None
+    format: str = "qcow2"
+    read_only: bool = False
 
 
 @frozen
@@ -162,6 +176,7 @@ class ServerOrigin:
 NEW_ONLY = (
     *("image", "kernel", "initrd", "cmdline", "firmware", "arch", "virt_type", "emulator"),
     *("iothreads", "iommu", "agent", "start", "files", "containers", "disk", "networks", "cloud_init"),
+    *("disks", "cdrom", "graphics", "tpm", "secure_boot", "autostart", "cpu_model", "machine", "xml"),
 )
 
 
@@ -204,10 +219,19 @@ class VmSpec:
     cloud_init: CloudInit | None = None
     server: ServerOrigin | None = None
     without_secure_boot: bool = False  # The planner's choice. Otherwise libvirt picks the UEFI, often one with keys.
+    secure_boot: bool | None = None
+    disks: tuple[DiskSpec, ...] = ()
+    cdrom: str | None = None
+    graphics: str | None = None
+    tpm: bool = False
+    autostart: bool | None = None
+    cpu_model: str | None = None
+    machine: str | None = None
+    xml: str | None = None
 
     @property
     def is_efi(self) -> bool:
-        return self.firmware == "efi" or (self.arch == "aarch64" and not self.kernel)
+        return self.firmware == "efi" or bool(self.secure_boot) or (self.arch == "aarch64" and not self.kernel)
 
     @property
     def has_acpi(self) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import field, replace
+from pathlib import PurePath
 
 from vnpu.types.frozen import frozen
 from vnpu.types.spec import ContainerSpec, Image, Spec, VmSpec, Volume
@@ -16,6 +17,8 @@ BASE = "base-"  # With a digest: the image beneath the disk.
 PACKED = "payload.json"  # A fingerprint of each thing on the payload disk.
 DEFINITION = "domain.xml"  # As it was when the VM was removed.
 FORMER_DEFINITION = "former.json"  # As it was before the last change of its skeleton, for a rollback.
+NVRAM = "nvram.fd"  # A clone's UEFI variables.
+POOLS = "pools"  # Those of libvirt's in which it has volumes.
 SCRATCH = "scratch-"
 
 PAYLOAD_SERIAL = "vnpu-payload"
@@ -46,6 +49,15 @@ class GuestOrder:
     real: dict[str, str] = field(default_factory=dict)  # By slice: the host's PCI address or mdev.
     ports: dict[str, str] = field(default_factory=dict)  # The root ports behind which it finds those.
     repair: bool = False
+
+
+def data_disk(name: str) -> str:
+    return f"data-{name}.img"
+
+
+def volume_name(folder: PurePath, name: str) -> str:
+    """No VM's name holds the separator, so no VM's volumes begin as another's do."""
+    return f"{folder.name}++{name}"
 
 
 def macs(vm: VmSpec, uuid: str) -> tuple[str, ...]:

@@ -10,12 +10,21 @@ from pathlib import Path
 
 SLICE_SOCKET = "slice.sock"
 INFO_SOCKET = "info.sock"  # Beside it. Whoever connects is sent one JSON object about the slice.
+NOTICE_SOCKET = "notice.sock"  # Beside it, where programs hear that they must pause.
+CARDS_FILE = "cards"  # Beside it: the name of its card. While it moves, that of the former comes first.
 GATE_SOCKET = "gate.sock"  # Beside it, where a shim finds a real device's slice.
 PROGRAMS_SOCKET = "programs.sock"  # Beside it, on a CPU card. Whoever connects is told of the slice's cgroup.
 STATE_FILE = "state"  # Beside it too, where `vnpu watch` tells its owner of a failure.
 SPECIFICATION_FILE = "specification.json"  # Of a real card's slice, which has no socket to ask.
 # Where a guest's agent, and CDI in a container, put a folder for each slice that may be used.
 DEVICES_FOLDER = Path("/run/vnpu/devices")
+
+
+def cards_of(slice_folder: Path) -> list[str]:
+    try:
+        return (slice_folder / CARDS_FILE).read_text().split()
+    except FileNotFoundError:
+        return []
 
 
 @contextlib.contextmanager

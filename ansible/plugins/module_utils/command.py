@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
@@ -45,9 +45,10 @@ class Vnpu:
     def version(self) -> str:
         return self._run(["--version"]).split()[-1]
 
-    def ask(self, command: str, *options: str, subject: str | None = None, **how: Any) -> Any:
+    def ask(self, command: str, *options: str, subject: str | Sequence[str] = (), **how: Any) -> Any:
         """What the command prints as JSON, or None if it failed in a tolerated way and printed nothing."""
-        printed = self._run([command, "--json", *options, *(() if subject is None else ("--", subject))], **how)
+        subjects = [subject] if isinstance(subject, str) else subject
+        printed = self._run([command, "--json", *options, *["--"] * bool(subjects), *subjects], **how)
         try:
             return json.loads(printed) if printed or not how.get("tolerated") else None
         except ValueError:

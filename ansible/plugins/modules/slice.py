@@ -9,7 +9,7 @@ module: slice
 short_description: Cut, resize or give back a slice of a card
 description:
   - An emulated card's slice is resized while it works. A setting that is left out goes back to vnpu's default.
-  - A slice never moves to another card, and a real card's slice never changes. Remove it first.
+  - Naming another emulated card moves it there. A real card's slice never changes. Remove it first.
   - For the slices of VMs and containers, use M(vnpu.vnpu.spec).
 author: The vnpu project
 extends_documentation_fragment: [vnpu.vnpu.common, vnpu.vnpu.common.changes]
@@ -119,8 +119,12 @@ def main() -> None:
     if params["state"] == "absent":
         finish(module, vnpu.change("slice-delete", subject=params["name"], tolerated=[NOT_FOUND]))
     wanted = given(params, *SPEC_KEYS) | {"from": params["parent"]}
+    found, moved = vnpu.ask("slice-info", subject=params["name"], tolerated=[NOT_FOUND]), None
+    if found and found["usage"]["sessions"] is not None and params["card"] not in (None, found["card"]):
+        moved = vnpu.change("slice-move", f"--card={params['card']}", subject=params["name"])
+        wanted["card"] = None
     applied = vnpu.change_by_spec("apply", {"name": "vnpu.vnpu.slice", "slices": [wanted]})
-    finish(module, applied, slice=lambda: vnpu.ask("slice-info", subject=params["name"]))
+    finish(module, moved, applied, slice=lambda: vnpu.ask("slice-info", subject=params["name"]))
 
 
 if __name__ == "__main__":

@@ -68,6 +68,8 @@ def test_a_vf_reaches_a_guest_and_stays_claimed_until_it_lets_go():
         assert "1b36:0010" in probed("vf")
         assert (placed("vf"), (HUGE_PAGES / "free_hugepages").read_text()) == (([4], ["1"]), "0\n")
         assert "while the VM 'vf' has 0000:81:00.1" in vnpu("card-set", NVME, "--vfs", 2, status=4).stderr
+        for command in (["managedsave", "vf"], ["migrate", "vf", "qemu+ssh://localhost/system", "--live"]):
+            assert "cannot save the device's state" in vnpu(*command, status=1).stderr
         vnpu("slice-create", "second", "--card", NVME, "--share", 25)
         vnpu("attach-slice", "vf", "second")
         assert shell("virsh dumpxml vf").count("<hostdev ") == 2

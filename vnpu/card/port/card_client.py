@@ -10,7 +10,7 @@ from vnpu.types.errors import NotFound, NotReady, VnpuError
 from vnpu.wire import control, documents
 from vnpu.wire.channel import Channel
 from vnpu.wire.documents import Document, field, optional
-from vnpu.wire.sockets import SLICE_SOCKET
+from vnpu.wire.sockets import SLICE_SOCKET, cards_of
 
 _CONNECT_TIMEOUT = 10.0
 _LEASE_NEEDS: dict[str, type] = {"name": str, "share": int, "memory": int}
@@ -20,9 +20,14 @@ _GUEST_MAY_SEE = ("sessions", "busy_seconds", "memory_used", "peak_memory", "mod
 
 class CardClient:
     def __init__(self, name: str, card_folder: Path, slices_folder: Path) -> None:
-        self._name, self._card_folder, self._slices_folder = name, card_folder, slices_folder
+        self._name, self._first_card, self._slices_folder = name, card_folder, slices_folder
         self._leases: list[Document] = []
         self._policy: str | None = None
+
+    @property
+    def _card_folder(self) -> Path:
+        """The slice may have moved since the port started."""
+        return self._first_card.with_name([self._first_card.name, *cards_of(self._slices_folder / self._name)][-1])
 
     def answer(self, request: Document) -> Document:
         """The answer to `open` is not for the guest: it holds the channel to the worker."""

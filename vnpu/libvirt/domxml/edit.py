@@ -74,6 +74,31 @@ def without_settings(text: str) -> str:
     return xml.to_text(editor.root, text)
 
 
+def without_slices(text: str) -> str:
+    """Its mark stays, without them."""
+    root = xml.parse(text, "domain")
+    for _, element in _unwanted(root, devices.marked_in(root), {}):
+        detach(element)
+    qemu_devices.drop_empty_ports(root)
+    for element in (own for tag in ("slice", "device") for own in root.findall(f"metadata/{VNPU}vm/{VNPU}{tag}")):
+        detach(element)
+    return xml.to_text(root, text)
+
+
+def disowned(text: str) -> str:
+    """In a domain that vnpu created, there are no earlier pins to go back to."""
+    editor = Editor(xml.parse(text, "domain"))
+    if _attribute(editor.root, "skeleton"):
+        editor.remove("cputune/vcpupin", "cputune/emulatorpin", "cputune/iothreadpin", "numatune")
+        for vcpu in editor.root.findall("vcpu"):
+            editor.set(vcpu, "cpuset", None)
+    return apply(xml.to_text(editor.root, text), DomainConfig())
+
+
+def parts_in(root: Element) -> str:
+    return _attribute(root, "parts") or ""
+
+
 def retune(text: str, config: DomainConfig) -> str:
     """Change settings on the user's behalf, as virsh would: they are the user's own from then on."""
     editor = Editor(xml.parse(text, "domain"))

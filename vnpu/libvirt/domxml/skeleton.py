@@ -4,6 +4,7 @@ from pathlib import Path
 
 from lxml import etree
 
+from vnpu.libvirt.domxml import equipment
 from vnpu.libvirt.domxml.editor import Editor, append
 from vnpu.libvirt.domxml.pci_bus import PciBus, append_address
 from vnpu.libvirt.domxml.qemu_devices import share_memory
@@ -11,6 +12,8 @@ from vnpu.libvirt.domxml.xml import Element
 from vnpu.types import vm_files
 from vnpu.types.spec import Network, VmSpec
 from vnpu.types.transports import VFIO_USER
+
+_CPU_MODES = ("host-passthrough", "host-model", "maximum")
 
 
 def skeleton(spec: VmSpec, uuid: str, folder: Path, relabels: bool) -> str:
@@ -25,6 +28,7 @@ def skeleton(spec: VmSpec, uuid: str, folder: Path, relabels: bool) -> str:
     if spec.emulator:
         append(devices, "emulator", spec.emulator)
     virtio = _disks(devices, spec, folder, relabels)
+    virtio += equipment.add_disks(devices, spec, folder) + equipment.add_peripherals(devices, spec)
     append(devices, "controller", type="usb", model="none")
     virtio.append(append(devices, "controller", type="virtio-serial", index=0))
     append(append(devices, "serial", type="pty"), "log", file=folder / vm_files.CONSOLE_LOG, append="off")
@@ -40,6 +44,8 @@ def skeleton(spec: VmSpec, uuid: str, folder: Path, relabels: bool) -> str:
         append(append(devices, "iommu", model="intel"), "driver", intremap="on", caching_mode="on")
     if spec.transport == VFIO_USER:  # Also for the devices that are plugged in later.
         share_memory(Editor(domain))
+    if spec.xml:
+        equipment.merge(domain, spec.xml)
     return etree.tostring(domain, encoding="unicode") + "\n"
 
 
@@ -52,6 +58,11 @@ def _interface(devices: Element, network: Network, mac: str) -> Element:
     append(element, "mac", address=mac)
     append(element, "source", **{network.kind: network.name})
     append(element, "model", type="virtio")
+    if network.is_ovs:
+        append(element, "virtualport", type="openvswitch")
+    vlan = append(element, "vlan") if network.vlans else element
+    for number in network.vlans:
+        append(vlan, "tag", id=number)
     return element
 
 
@@ -59,7 +70,13 @@ def _boot(domain: Element, spec: VmSpec, folder: Path) -> None:
     system = append(domain, "os")
     if spec.is_efi:
         system.set("firmware", "efi")
-    append(system, "type", "hvm", arch=spec.arch, machine="q35" if spec.arch == "x86_64" else "virt")
+    append(system, "type", "hvm", arch=spec.arch, machine=spec.machine or ("q35" if spec.arch == "x86_64" else "virt"))
+    for device in ("hd", "cdrom") if spec.cdrom else ():  # So that it boots what the CD has installed.
+        append(system, "boot", dev=device)
+    if spec.secure_boot:
+        wishes = append(system, "firmware")
+        for name in ("enrolled-keys", "secure-boot"):
+            append(wishes, "feature", enabled="yes").set("name", name)
     if spec.without_secure_boot:  # Not `enrolled-keys`: for that, Debian 12 names an ARM firmware that it lacks.
         append(append(system, "firmware"), "feature", enabled="no").set("name", "secure-boot")
     if spec.kernel:
@@ -84,8 +101,10 @@ def _processor(domain: Element, spec: VmSpec) -> None:
         append(features, "gic", version="host" if spec.virt_type == "kvm" else 3)  # Version 2 stops at 8 vCPUs.
     if spec.iommu:
         append(features, "ioapic", driver="qemu")  # Interrupt remapping needs it.
-    if spec.virt_type == "kvm":
-        append(domain, "cpu", mode="host-passthrough")
+    if (model := spec.cpu_model or ("host-passthrough" if spec.virt_type == "kvm" else None)) in _CPU_MODES:
+        append(domain, "cpu", mode=model)
+    elif model:
+        append(append(domain, "cpu", mode="custom"), "model", model, fallback="forbid")
     else:
         # The oldest models that current numpy runs on: newer ones are slower to emulate.
         model = "Nehalem" if spec.arch == "x86_64" else "cortex-a57"

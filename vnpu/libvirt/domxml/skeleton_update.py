@@ -10,7 +10,7 @@ from pathlib import PurePath
 
 from lxml import etree
 
-from vnpu.libvirt.domxml import xml
+from vnpu.libvirt.domxml import equipment, xml
 from vnpu.libvirt.domxml.editor import Editor, append, detach
 from vnpu.libvirt.domxml.pci_bus import PciBus, append_address
 from vnpu.libvirt.domxml.xml import Element
@@ -18,10 +18,11 @@ from vnpu.types import vm_files
 
 _ATTRIBUTES = ("@type", "os@firmware", "cpu@mode", "cpu@check")
 _SHARED_RAM = ("memoryBacking/source", "memoryBacking/access")
+_ALWAYS_THERE = ("name", "uuid", "memoryBacking")
 _ELEMENTS = (
     *(f"os/{tag}" for tag in ("type", "firmware", "kernel", "initrd", "cmdline", "smbios")),
     *(f"features/{tag}" for tag in ("acpi", "apic", "gic", "ioapic")),
-    *("sysinfo", "cpu/model", "devices/emulator", "devices/iommu", *_SHARED_RAM),
+    *("sysinfo", "cpu/model", "devices/emulator", "devices/iommu", "devices/graphics", *_SHARED_RAM),
     *(f"disk:{name}" for name in (vm_files.PAYLOAD, vm_files.SEED)),
 )
 
@@ -42,10 +43,11 @@ def reshape(editor: Editor, skeleton: str, had: str) -> None:
     for key in changed:
         if "@" in key:
             _set_attribute(editor, key, new)
-        elif (element := _find(new, key)) is not None:
-            _put(editor, key, element)
-        elif (element := _find(editor.root, key)) is not None and not _is_needed(editor.root, key):
-            detach(element)
+        elif elements := _find_all(new, key):
+            _put(editor, key, *elements)
+        elif not _is_needed(editor.root, key):
+            for unwanted in _find_all(editor.root, key):
+                detach(unwanted)
     editor.remove(*["memoryBacking"] * bool(editor.root.xpath("memoryBacking[not(*)]")))
     for key in (key for key in wanted if ":" in key and _find(editor.root, key) is None):
         if (element := _find(new, key)) is not None and not _has_stand_in(editor.root, element, wanted):
@@ -54,8 +56,13 @@ def reshape(editor: Editor, skeleton: str, had: str) -> None:
 
 def _digests(root: Element) -> dict[str, str]:
     nics = [f"nic:{mac.get('address')}" for mac in root.findall("devices/interface/mac")]
+    aliases = (alias.get("name", "") for alias in root.findall("devices/*/alias"))
+    keys = [*_ELEMENTS, *nics, *(f"alias:{name}" for name in aliases if name.startswith(equipment.ALIAS))]
+    keys += [path for path in equipment.setting_paths(root) if path not in _ALWAYS_THERE]
     texts = {key: _attribute(root, key) for key in _ATTRIBUTES}
-    texts |= {key: _text(element) for key in (*_ELEMENTS, *nics) if (element := _find(root, key)) is not None}
+    texts |= {key: "".join(map(_text, found)) for key in keys if (found := _find_all(root, key))}
+    if texts.get("clock") == _text(etree.Element("clock", offset="utc")):  # As every skeleton has it.
+        del texts["clock"]
     return {key: hashlib.sha256(text.encode()).hexdigest()[:6] for key, text in texts.items() if text is not None}
 
 
@@ -80,8 +87,14 @@ def _set_attribute(editor: Editor, key: str, new: Element) -> None:
 
 
 def _find(root: Element, key: str) -> Element | None:
+    return next(iter(_find_all(root, key)), None)
+
+
+def _find_all(root: Element, key: str) -> list[Element]:
     kind, _, name = key.partition(":")
-    if kind == "nic":
+    if kind == "alias":
+        found = root.findall(f"devices/*/alias[@name='{name}']/..")
+    elif kind == "nic":
         found = root.findall(f"devices/interface/mac[@address='{name}']/..")
     elif kind == "disk":
         sources = root.findall("devices/disk/source")
@@ -89,7 +102,7 @@ def _find(root: Element, key: str) -> Element | None:
         found = [disk for element in named for disk in element.iterancestors("disk")]
     else:
         found = root.findall("sysinfo[@type='smbios']" if key == "sysinfo" else key)
-    return found[0] if found else None
+    return found[:1] if name else found
 
 
 def _is_needed(root: Element, key: str) -> bool:
@@ -99,7 +112,7 @@ def _is_needed(root: Element, key: str) -> bool:
 
 def _has_stand_in(root: Element, interface: Element, wanted: dict[str, str]) -> bool:
     """The user may have changed only its MAC address."""
-    if interface.tag != "interface":
+    if interface.tag != "interface" or interface.find("alias") is not None:
         return False
     ours = [_find(root, key) for key in wanted if key.startswith("nic:")]
     joined = interface.findall("source")[0].items()
@@ -108,23 +121,25 @@ def _has_stand_in(root: Element, interface: Element, wanted: dict[str, str]) -> 
     return any(set(joined) <= set(source.items()) for source in sources)
 
 
-def _put(editor: Editor, key: str, new: Element) -> None:
+def _put(editor: Editor, key: str, new: Element, *more: Element) -> None:
     old = _find(editor.root, key)
-    if old is not None and new.tag == "interface":  # It keeps its place in the guest, and the user's settings.
+    if old is not None and key.startswith("nic:"):  # It keeps its place in the guest, and the user's settings.
         editor.set(old, "type", new.get("type"))
-        for source in old.findall("source"):
-            detach(source)
-        _copy(old, new.findall("source")[0])
+        for tag in ("source", "vlan", "virtualport"):
+            for element in old.findall(tag):
+                detach(element)
+            for element in new.findall(tag):
+                _copy(old, element)
         return
-    if old is not None:
-        detach(old)
+    for element in _find_all(editor.root, key):
+        detach(element)
     path = "devices" if ":" in key else key.rpartition("/")[0]
     taken = {target.get("dev") for target in editor.root.findall("devices/disk/target")}
-    added = _copy(editor.section(path) if path else editor.root, new)
+    added, *_ = [_copy(editor.section(path) if path else editor.root, element) for element in (new, *more)]
     for target in added.findall("target") if added.tag == "disk" else ():
-        names = (target.get("dev", ""), *(f"vd{letter}" for letter in string.ascii_lowercase))
+        names = (target.get("dev", ""), *(f"{target.get('dev', '')[:2]}{letter}" for letter in string.ascii_lowercase))
         target.set("dev", next(name for name in names if name not in taken))
-    if ":" in key:
+    if new.find("address[@type='pci']") is not None:
         append_address(added, *PciBus(editor).place(None))
 
 

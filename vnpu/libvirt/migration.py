@@ -1,0 +1,52 @@
+"""libvirt's live migration, through Unix sockets that SSH joins to the other host's. Nothing crosses in the clear."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from vnpu.libvirt import bounded, domains, parked
+from vnpu.libvirt.domxml import edit, facts, qemu_devices, xml
+from vnpu.libvirt.domxml.editor import Editor, detach
+from vnpu.libvirt.steps import EditDomain
+from vnpu.types.domain import DomainConfig
+from vnpu.types.errors import DoesNotFit
+
+LIBVIRT, MEMORY, DISKS = "libvirt", "memory", "disks"  # The sockets.
+
+
+def check_shape(step: EditDomain, there: DomainConfig) -> None:
+    """A guest cannot be shown other cores or nodes while it runs."""
+    with domains.using(step.uri, step.uuid, "read") as domain:
+        before, after = facts.read(domain.XMLDesc()), facts.read(_as_there(step, domain.XMLDesc(), there))
+    if not replace(before, nodeset=()).can_become(after):
+        raise DoesNotFit(f"The other host would give '{before.name}' other threads or NUMA nodes. Move it stopped.")
+
+
+def migrate(step: EditDomain, there: DomainConfig, sockets: Path, is_copied: bool) -> None:
+    """It is left paused there, so that it never runs on both hosts, whatever is cut."""
+    libvirt, scope = domains.bindings(), "session" if "/session" in step.uri else "system"
+    flags = libvirt.VIR_MIGRATE_LIVE | libvirt.VIR_MIGRATE_PAUSED | libvirt.VIR_MIGRATE_AUTO_CONVERGE
+    flags |= libvirt.VIR_MIGRATE_ABORT_ON_ERROR | libvirt.VIR_MIGRATE_NON_SHARED_INC * is_copied
+    with domains.using(step.uri, step.uuid, "migrate") as domain:
+        destination = bounded.call(libvirt.open, f"qemu+unix:///{scope}?socket={sockets / LIBVIRT}")
+        live = domain.XMLDesc(libvirt.VIR_DOMAIN_XML_SECURE | libvirt.VIR_DOMAIN_XML_MIGRATABLE)
+        parameters = {libvirt.VIR_MIGRATE_PARAM_URI: f"unix://{sockets / MEMORY}"}
+        parameters[libvirt.VIR_MIGRATE_PARAM_DEST_XML] = _as_there(step, parked.as_parked(live), there)
+        if is_copied:
+            parameters[libvirt.VIR_MIGRATE_PARAM_DISKS_URI] = f"unix://{sockets / DISKS}"
+        domain.migrate3(destination, parameters, flags)
+
+
+def _as_there(step: EditDomain, live: str, there: DomainConfig) -> str:
+    kept = tuple(device for device in there.devices if not device.attachment.is_vnpu)
+    text = edit.apply(live, replace(there, devices=kept, spare_ports=0), step.skeleton)
+    root = xml.parse(text, "domain")
+    before, editor = xml.parse(live, "domain"), Editor(root)
+    # The guest has these whether or not a vfio-user device is plugged in.
+    for name, port in qemu_devices.listed(before, qemu_devices.PORT_DRIVER).items():
+        if name not in qemu_devices.listed(root):
+            qemu_devices.add(editor, port.properties)
+    if before.find("memoryBacking/access[@mode='shared']") is not None:
+        qemu_devices.share_memory(editor)
+    for below in root.findall("devices/disk/backingStore"):  # libvirt reads it from the files there.
+        detach(below)
+    return xml.to_text(root, text)
