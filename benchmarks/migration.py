@@ -1,7 +1,11 @@
 """Measures how long a guest's program waits during a live migration, between two hosts made of namespaces."""
 
+import contextlib
+import itertools
 import re
+import subprocess
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +18,22 @@ from vnpu.tools.bench.figures import median_of
 from vnpu.tools.images import ensure
 from vnpu.types import vm_files
 
-ROUNDS = 3
-_TICK = b"~"
+ROUNDS = 5
+_REST = 0.02
+_IMAGES = "own/var/lib/libvirt/images"
 # A guest's clock stands still while it is paused, so the host times the ticks on its serial port.
 _PROGRAM = f"""
-import sys, time, numpy as np
+import itertools, sys, time, numpy as np
 from vnpu.runtime import InferenceSession
-started = time.monotonic()
-session, feed = InferenceSession("/job/classifier.onnx"), {{"image": np.load("/job/image.npy")}}
-print(time.monotonic() - started, flush=True)
+if "bare" not in sys.argv:
+    feed, started = {{"image": np.load("/job/image.npy")}}, time.monotonic()
+    session = InferenceSession("/job/classifier.onnx")
+    print(time.monotonic() - started, flush=True)
+port = open("/dev/ttyS0", "wb", buffering=0)
 while sys.argv[1:]:
-    session.run(None, feed)
-    with open("/dev/ttyS0", "wb") as port:
-        port.write({_TICK!r})
-    time.sleep(0.02)
+    "bare" in sys.argv or session.run(None, feed)
+    port.write(b"~")
+    time.sleep({_REST})
 """
 
 
@@ -36,18 +42,24 @@ def main() -> None:
         job = workloads.write_job(hosts[0].folder / "job")
         (job / "ticks.py").write_text(_PROGRAM)
         _apply(hosts[0], job)
-        load = float(hosts[0].run("guest-exec", "vm", "--", "python3", "/job/ticks.py").stdout)
-        start = "python3 /job/ticks.py on > /dev/null 2>&1 & echo $!"
-        program = hosts[0].run("guest-exec", "vm", "--", "sh", "-c", start).stdout.strip()
-        trips = [(hosts, hosts[::-1])[number % 2] for number in range(2 * ROUNDS)]
-        gaps = [_longest_gap(*trip) for trip in trips[:ROUNDS]]
-        home = trips[ROUNDS][0]
-        home.run("guest-exec", "vm", "--", "sh", "-c", f"kill {program}")
+        loads = [float(_in_guest(hosts[0], "python3 /job/ticks.py")) for _ in range(ROUNDS)]
+        trips = itertools.cycle((hosts, hosts[::-1]))
+        with _ticking(hosts, "calls"):
+            moves = [
+                _longest_gap(source, there, "vnpu", "migrate", "vm", there.uri, "--live", "--copy-storage")
+                for source, there in itertools.islice(trips, ROUNDS)
+            ]
+        home, other = hosts[ROUNDS % 2], hosts[1 - ROUNDS % 2]
         home.run("detach-slice", "vm", "a")
-        pauses = [_pause_without_slice(*trip) for trip in trips[ROUNDS:]]
-    gap, pause = median_of("gap", "s", gaps), median_of("pause", "s", pauses)
-    print(f"longest gap between calls: {gap.value / (pause.value + load):.1f} times the baseline")
-    print(f"gap {gap.value:.2f} s; libvirt's pause with no slice {pause.value:.2f} s; one load {load:.2f} s")
+        subprocess.run(["cp", "--archive", *(home.folder / _IMAGES).glob("vnpu-*"), other.folder / _IMAGES], check=True)
+        with _ticking(hosts, "bare"):
+            plain = [_plain_pause(*trip) for trip in itertools.islice(trips, ROUNDS)]
+    gaps, lengths = zip(*moves, strict=True)
+    pauses, reported = zip(*plain, strict=True)
+    gap, load, pause, own, length = (median_of("", "s", row).value for row in (gaps, loads, pauses, reported, lengths))
+    print(f"longest gap between calls: {gap / (pause + load):.1f} times the baseline")
+    print(f"gap {gap:.2f} s ({min(gaps):.2f} to {max(gaps):.2f}), in a migration of {length:.1f} s")
+    print(f"plain virsh pauses the VM for {pause:.2f} s, of which libvirt reports {own:.2f}; one load is {load:.2f} s")
 
 
 def _apply(host: Any, job: Path) -> None:
@@ -57,40 +69,61 @@ def _apply(host: Any, job: Path) -> None:
     host.run("apply", host.folder / "spec.yaml")
 
 
-def _ticks(host: Any) -> int:
-    logs = host.folder.glob(f"own/var/lib/libvirt/images/*/{vm_files.CONSOLE_LOG}")
-    try:
-        return sum(log.read_bytes().count(_TICK) for log in logs)
-    except FileNotFoundError:  # The VM has left.
-        return 0
+def _in_guest(host: Any, script: str) -> str:
+    return str(host.run("guest-exec", "vm", "--", "sh", "-c", script).stdout)
 
 
-def _longest_gap(source: Any, destination: Any) -> float:
-    def await_tick(host: Any) -> float:
-        count, deadline = _ticks(host), time.monotonic() + 300
-        while _ticks(host) <= count:
-            if time.monotonic() > deadline:
-                raise SystemExit(f"The guest's program makes no calls on {host.name}.")
-            time.sleep(0.01)
-        return time.monotonic()
+@contextlib.contextmanager
+def _ticking(hosts: Any, what: str) -> Iterator[None]:
+    def home() -> Any:
+        return next(host for host in hosts if host.call("virsh", "list", "--name").stdout.strip())
 
-    last, count = await_tick(source), _ticks(source)
-    with source.start("vnpu", "migrate", "vm", destination.uri, "--live", "--copy-storage") as command:
-        while command.poll() is None and not _ticks(destination):
-            if (now := _ticks(source)) > count:
-                last, count = time.monotonic(), now
-            time.sleep(0.01)
-        if command.poll():
-            raise SystemExit(command.stderr.read())
-        return (time.monotonic() if _ticks(destination) else await_tick(destination)) - last
+    program = _in_guest(home(), f"python3 /job/ticks.py {what} > /dev/null 2>&1 & echo $!; sleep 8")
+    yield
+    _in_guest(home(), f"kill {program}")
 
 
-def _pause_without_slice(source: Any, destination: Any) -> float:
-    """By libvirt's own account, which leaves out what vnpu adds."""
-    source.run("migrate", "vm", destination.uri, "--live", "--copy-storage")
+def _longest_gap(source: Any, destination: Any, *command: str) -> tuple[float, float]:
+    """And how long the command took."""
+    (folder,) = source.vm_files()
+    logs = [host.folder / _IMAGES / folder / vm_files.CONSOLE_LOG for host in (source, destination)]
+    sizes, started = list(map(_size, logs)), time.monotonic()
+    ticks = [started]
+
+    def look() -> None:
+        before, sizes[:] = list(sizes), map(_size, logs)
+        if any(now > then for then, now in zip(before, sizes, strict=True)):
+            ticks.append(time.monotonic())
+        time.sleep(0.005)
+
+    with source.start(*command) as process:
+        while process.poll() is None:
+            look()
+        if process.returncode:
+            raise SystemExit(process.stderr.read())
+    ended = time.monotonic()
+    while ticks[-1] < ended + 3:
+        if time.monotonic() > ticks[-1] + 300:
+            raise SystemExit(f"The guest's program makes no calls on {destination.name}.")
+        look()
+    print([(round(a - started, 1), round(b - a, 2)) for a, b in itertools.pairwise(ticks) if b - a > 0.25], ended - started)
+    return max(later - earlier for earlier, later in itertools.pairwise(ticks)), ended - started
+
+
+def _plain_pause(source: Any, destination: Any) -> tuple[float, float]:
+    """As the guest's program has it, and by libvirt's own account."""
+    command = "virsh", "migrate", "--live", "--copy-storage-inc", "vm", destination.uri
+    gap, _ = _longest_gap(source, destination, *command)
     report = destination.call("virsh", "domjobinfo", "vm", "--completed").stdout
     (milliseconds,) = re.findall(r"Total downtime: *(\d+)", report)
-    return int(milliseconds) / 1000
+    return gap - _REST, int(milliseconds) / 1000
+
+
+def _size(log: Path) -> int:
+    try:
+        return log.stat().st_size
+    except FileNotFoundError:
+        return 0
 
 
 if __name__ == "__main__":

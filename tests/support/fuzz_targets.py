@@ -42,7 +42,7 @@ class _NoCard:
 def _backing_and_ram():
     loop, ram = Loop(), os.memfd_create("ram")
     os.ftruncate(ram, 1 << 16)
-    return Backing(_NoCard(), loop, BackgroundCalls(loop)), ram
+    return Backing(_NoCard(), loop, BackgroundCalls(loop), []), ram
 
 
 def _records(data):

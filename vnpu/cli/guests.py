@@ -85,15 +85,16 @@ def agent_set_up(target: Target) -> None:
 @click.command("agent-pause", hidden=True)
 @click.argument("cards", nargs=-1)
 @click.option("--timeout", type=float, default=60.0)
+@click.option("--detour", is_flag=True)
 @click.option("--resume", is_flag=True)
 @click.pass_obj
-def agent_pause(target: Target, cards: tuple[str, ...], timeout: float, resume: bool) -> None:
-    """In a guest: have the programs on these vNPUs step off, until those are plugged in anew."""
+def agent_pause(target: Target, cards: tuple[str, ...], timeout: float, detour: bool, resume: bool) -> None:
+    """In a guest: have the programs on these vNPUs step off, until those are plugged in anew or take a detour."""
     folders = [folder for folder in map(target.layout.card_folder, cards) if daemons.pid_of(folder) is not None]
-    for folder in folders if resume else ():
-        control.call(folder, "resume")
     if not resume:
         notices.pause(folders, timeout)
+    for folder in folders if resume or detour else ():
+        control.call(folder, "resume" if resume else "detour")
 
 
 @click.command("agent-channel", hidden=True)

@@ -120,11 +120,14 @@ def _travel(manager: Manager, domain: Domain, journey: Journey) -> None:
     _ask(journey, "prepare")
     with (
         _tunnel(manager, destination, traveller.sockets, welcome),
-        parking.vnpus_unplugged(manager, domain, "migrated"),
+        parking.vnpus_unplugged(manager, domain, "migrated", with_detours=True),
     ):
         log.info("VM '%s': migrating", domain.name)
-        migration.migrate(step, welcome.config, traveller.sockets, traveller.is_copied)
+        arrived = migration.migrate(step, welcome.config, traveller.sockets, traveller.is_copied)
         journeys.store(manager.layout, replace(journey, is_committed=True))
+        if journey.was_running:
+            with contextlib.suppress(VnpuError), domains.explained("resume it"):  # Settling does it too, but later.
+                arrived.resume()
 
 
 def _settle(manager: Manager, uuid: str) -> VnpuError | None:

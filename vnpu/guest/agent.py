@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from vnpu.guest import pci
 from vnpu.guest.parking import LOOK_EVERY, Driven, Search
 from vnpu.linux import daemons, vnpu_devices
 from vnpu.linux.loop import Loop
@@ -17,12 +18,15 @@ from vnpu.wire.documents import Document
 from vnpu.wire.notices import PAUSED, Notices
 from vnpu.wire.window import Identity
 
+_GREETING_TIMEOUT = 5.0
+
 
 class Agent:
     def __init__(self, identity: Identity, folder: Path, slices_folder: Path, device_folder: Path) -> None:
         self._identity, self._folder, self._slices_folder = identity, folder, slices_folder
         self._loop, self._notices = Loop(), Notices()
-        self._state: Driven | Search = self._drive(device_folder)
+        self._state: Driven | None = self._drive(device_folder)
+        self._search: Search | None = None  # For as long as the device is out.
         self._leases: dict[str, Document] = {}
         self._policy: str | None = None
         self._listeners: dict[str | None, list[socket.socket]] = {}
@@ -36,53 +40,76 @@ class Agent:
             "status": self.status,
             "totals": self._totals,
             "pause": self._pause_programs,
-            "resume": lambda _: self._notices.resume(),
+            "detour": self._take_detour,
+            "resume": self._resume_programs,
         }
         self._loop.watch(listener, lambda: control.serve_one(listener, handlers))
 
     def step(self) -> None:
         self._loop.step(self._pause)
-        if isinstance(self._state, Search):
-            self._look_for_device(self._state)
-        elif self._notices.is_paused and not self._state.device.is_present():
-            self._lose_device()  # Without vfio-pci, nothing tells of that.
-        self._pause = self._state.relay.pump() if isinstance(self._state, Driven) else None
-        if self._notices.is_paused:
+        self._pause = self._state.relay.pump() if self._state else None
+        if self._search or self._notices.is_paused:
+            if self._state and not self._state.device.is_present():
+                self._lose_device()  # Only vfio-pci tells of that.
+            if self._search:
+                self._look_for_device(self._search)
             self._pause = min(LOOK_EVERY, LOOK_EVERY if self._pause is None else self._pause)
 
     @property
     def _driven(self) -> Driven:
-        if isinstance(self._state, Search):
+        if self._state is None:
             raise NotReady(
                 "The vNPU is unplugged while its VM is saved or migrated. Any vnpu command on the host plugs it in."
             ).caused_by(PAUSED)
         return self._state
 
     def _drive(self, folder: Path) -> Driven:
-        driven = Driven(folder, self._identity, self._loop)
+        vnpu_devices.remember(folder, self._identity)
+        driven = Driven(pci.open_device(folder), self._identity, self._loop)
+        self._device_folder = folder
         if driven.device.recall is not None:
             self._loop.watch(driven.device.recall, self._lose_device)
         return driven
 
     def _lose_device(self) -> None:
         """Unless it was told to pause, the slice is being taken away for good."""
-        if not self._notices.is_paused:
+        if not self._search and not self._notices.is_paused:
             sys.exit()
-        driven = self._driven
-        self._state = Search(driven.folder, self._identity.name)
-        driven.close()
+        self._search = self._search or Search(self._device_folder, self._identity.name)
+        driven, self._state = self._state, None
+        if driven:
+            driven.close()
 
-    def _look_for_device(self, search: Search) -> None:
-        self._notices.prolong()
+    def _look_for_device(self, search: Search, timeout: float = 0) -> None:
+        """Sessions on a detour are simply cut off, since their programs are ready for that."""
         with contextlib.suppress(NotReady):
-            if found := search.step():
-                self._identity, self._state = found.identity, self._drive(found.folder)
-                self._notices.resume()
-                self._set_leases(self._leases, self._policy)
+            if self._state is None and search.port and (detour := search.port.greeted(timeout)):
+                self._state = Driven(detour, self._identity, self._loop)
+            elif found := search.device():
+                self._lose_device()
+                self._identity = found.identity
+                self._state, self._search = self._drive(found.folder), None
+                search.close()
+            else:
+                return
+            self._notices.resume()
+            self._set_leases(self._leases, self._policy)
 
     def _pause_programs(self, _: Document) -> Document:
         self._notices.pause()
-        return {"sessions": self._state.relay.sessions if isinstance(self._state, Driven) else 0}
+        return {"sessions": self._state.relay.sessions if self._state else 0}
+
+    def _take_detour(self, _: Document) -> None:
+        """If that fails, the programs wait for the new device."""
+        if self._search is None and self._notices.is_paused:
+            self._lose_device()
+        if self._search is not None:
+            self._look_for_device(self._search, _GREETING_TIMEOUT)
+
+    def _resume_programs(self, _: Document) -> None:
+        self._notices.resume()
+        if self._search is not None:
+            self._search.accept_old()
 
     def _serve(self, name: str | None, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -97,7 +124,7 @@ class Agent:
         about = {key: value for key, value in self._driven.link.call("describe", slice=name).items() if key != "parts"}
         inside = {
             "vnpu": self._identity.name,
-            "address": self._driven.folder.name,
+            "address": self._device_folder.name,
             "transport": self._driven.device.transport,
         }
         return about | {"topology": about["topology"] | inside}
@@ -158,7 +185,7 @@ class Agent:
         status = self._driven.link.call("status")
         if status["memory"] != self._identity.memory:  # The host has resized the slice.
             self._identity = self._identity._replace(memory=status["memory"])
-            vnpu_devices.remember(self._driven.folder, self._identity)
+            vnpu_devices.remember(self._device_folder, self._identity)
         vnpu_devices.remember_policy(self._folder, status["policy"])
         return {
             "agent_pid": os.getpid(),

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from vnpu.guest.detour import Detour
 from vnpu.guest.pci import Device
 from vnpu.types.errors import NotReady, ProtocolError
 from vnpu.wire import documents, window
@@ -26,7 +27,7 @@ class LinkDown(NotReady):
 
 
 class Link:
-    def __init__(self, device: Device, identity: Identity) -> None:
+    def __init__(self, device: Device | Detour, identity: Identity) -> None:
         self.version = min(identity.newest_version, window.NEWEST_VERSION)
         if self.version < max(identity.oldest_version, window.OLDEST_VERSION):
             raise NotReady(
@@ -83,7 +84,7 @@ class Link:
         deadline = time.monotonic() + _TIMEOUT
         try:
             while (result := attempt()) is None:
-                if time.monotonic() > deadline:
+                if time.monotonic() > deadline or not self._device.is_present():
                     raise ProtocolError("no answer")
                 if self._device.interrupt is None:
                     time.sleep(_NAP)

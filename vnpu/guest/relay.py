@@ -7,6 +7,7 @@ import time
 
 from vnpu.guest import dma
 from vnpu.guest.data_paths import CopiedPath, MappedPath
+from vnpu.guest.detour import Detour
 from vnpu.guest.link import Link
 from vnpu.guest.pci import Device
 from vnpu.linux.loop import Loop
@@ -23,7 +24,7 @@ _POLL_FRACTION, _SHORTEST_POLL, _LONGEST_POLL = 1 / 32, 0.001, 0.1
 
 
 class Relay:
-    def __init__(self, device: Device, link: Link, loop: Loop) -> None:
+    def __init__(self, device: Device | Detour, link: Link, loop: Loop) -> None:
         self._device, self._link, self._loop = device, link, loop
         self._paths: dict[int, CopiedPath | MappedPath] = {}
         self._dma = device.dma if link.has_dma else None
@@ -42,7 +43,7 @@ class Relay:
             self._link.call("open", queue=index, slice=slice_name)
         memory, kind = (channel.queue_memory(), CopiedPath) if mapped is None else (mapped, MappedPath)
         data_path = self._paths[index] = kind(Channel(client, memory, Side.CARD), self._link.window.guest_queue(index))
-        channel.welcome(client, memory)
+        channel.welcome(client, memory, detour=isinstance(self._device, Detour))
         os.close(memory)
         self._loop.watch(client, data_path.hear)
 

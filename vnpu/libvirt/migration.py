@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from vnpu.libvirt import bounded, domains, parked
+from vnpu.libvirt import bounded, detours, domains, parked
 from vnpu.libvirt.domxml import edit, facts, qemu_devices, xml
 from vnpu.libvirt.domxml.editor import Editor, detach
 from vnpu.libvirt.steps import EditDomain
@@ -21,8 +22,8 @@ def check_shape(step: EditDomain, there: DomainConfig) -> None:
         raise DoesNotFit(f"The other host would give '{before.name}' other threads or NUMA nodes. Move it stopped.")
 
 
-def migrate(step: EditDomain, there: DomainConfig, sockets: Path, is_copied: bool) -> None:
-    """It is left paused there, so that it never runs on both hosts, whatever is cut."""
+def migrate(step: EditDomain, there: DomainConfig, sockets: Path, is_copied: bool) -> Any:
+    """Returns the domain there. That is left paused, so that it never runs on both hosts, whatever is cut."""
     libvirt, scope = domains.bindings(), "session" if "/session" in step.uri else "system"
     flags = libvirt.VIR_MIGRATE_LIVE | libvirt.VIR_MIGRATE_PAUSED | libvirt.VIR_MIGRATE_AUTO_CONVERGE
     flags |= libvirt.VIR_MIGRATE_ABORT_ON_ERROR | libvirt.VIR_MIGRATE_NON_SHARED_INC * is_copied
@@ -33,7 +34,7 @@ def migrate(step: EditDomain, there: DomainConfig, sockets: Path, is_copied: boo
         parameters[libvirt.VIR_MIGRATE_PARAM_DEST_XML] = _as_there(step, parked.as_parked(live), there)
         if is_copied:
             parameters[libvirt.VIR_MIGRATE_PARAM_DISKS_URI] = f"unix://{sockets / DISKS}"
-        domain.migrate3(destination, parameters, flags)
+        return domain.migrate3(destination, parameters, flags)
 
 
 def _as_there(step: EditDomain, live: str, there: DomainConfig) -> str:
@@ -41,6 +42,7 @@ def _as_there(step: EditDomain, live: str, there: DomainConfig) -> str:
     text = edit.apply(live, replace(there, devices=kept, spare_ports=0), step.skeleton)
     root = xml.parse(text, "domain")
     before, editor = xml.parse(live, "domain"), Editor(root)
+    detours.lead_to(root, there.devices)
     # The guest has these whether or not a vfio-user device is plugged in.
     for name, port in qemu_devices.listed(before, qemu_devices.PORT_DRIVER).items():
         if name not in qemu_devices.listed(root):

@@ -24,6 +24,10 @@ class Loop:
         self._poll.register(source, select.POLLIN)
         self._callbacks[_number(source)] = callback
 
+    def await_room(self, source: Readable, is_wanted: bool) -> None:
+        """Have its callback run also while it is writable."""
+        self._poll.modify(source, select.POLLIN | select.POLLOUT * is_wanted)
+
     def forget(self, source: Readable) -> None:
         """Call before closing the descriptor."""
         if self._callbacks.pop(_number(source), None) is not None:

@@ -244,7 +244,7 @@ def serve_slice(manager: Manager, name: str, path: Path, transport: str, on_read
         listener = cleanup.enter_context(sockets.listen(path, 0o600))
         cleanup.callback(path.unlink, missing_ok=True)
         client = CardClient(name, layout.card_folder(granted.card), layout.slices)
-        served = Port(listener, Identity(name, granted.grant.memory), client, transport, host.settings.pci_id)
+        served = Port({transport: listener}, Identity(name, granted.grant.memory), client, host.settings.pci_id)
         cleanup.callback(served.disconnect)
         on_ready()
         while True:

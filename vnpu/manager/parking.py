@@ -1,7 +1,8 @@
 """Taking a slice from its programs for a while, without their seeing an error.
 
 QEMU can neither save nor migrate a VM that has a vNPU. So the guest's programs pause, and the devices are unplugged.
-Once they are plugged in anew, on this host or another, the guest's agents carry on by themselves.
+Once they are plugged in anew, on this host or another, the guest's agents carry on by themselves. A migration takes
+long, so meanwhile they use a detour.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from vnpu.libvirt import domains, emulators, parked
 from vnpu.libvirt.domxml import xml
 from vnpu.libvirt.guest_agent import Guest
 from vnpu.linux import signals
-from vnpu.manager import lifecycle, reports, waking
+from vnpu.manager import journeys, lifecycle, reports, waking
 from vnpu.manager.core import Manager
 from vnpu.types.domain import Domain
 from vnpu.types.errors import NotReady, VnpuError
@@ -27,10 +28,14 @@ log = logging.getLogger(__name__)
 def move_slice(manager: Manager, name: str, card: str) -> Plan:
     granted = manager.record(Slice, name)
     vm = manager.record(Vm, name_of(granted.owner or "")) if is_vm(granted.owner) else None
+    if vm is not None:
+        journeys.check_at_home(manager.layout, vm.uuid)
     with contextlib.ExitStack() as cleanup:
         if vm and not manager.dry_run and granted.card != card and domains.is_active(vm.uri, vm.uuid):
             planner.plan_move(manager.observe(ask_libvirt=True), name, card)  # Refused before the guest pauses.
-            _pause_programs(manager, vm, [name], cleanup)
+            cleanup.enter_context(waking.parking_lock(manager.layout, vm))
+            _pause_programs(manager, vm, [name])
+            cleanup.callback(parked.resume_programs, vm.uri, vm.uuid, [name])
         return manager.change(
             lambda host: planner.plan_move(host, name, card), ask_libvirt=None if vm is None else True
         )
@@ -64,7 +69,7 @@ def check_can_stream(manager: Manager, domain: Domain, to_be: str) -> None:
 
 
 @contextlib.contextmanager
-def vnpus_unplugged(manager: Manager, domain: Domain, to_be: str) -> Iterator[None]:
+def vnpus_unplugged(manager: Manager, domain: Domain, to_be: str, with_detours: bool = False) -> Iterator[None]:
     """They are plugged in after the block, if the VM then runs here."""
     resource, names = lifecycle.resource_of(manager, domain), check_can_park(manager, domain, to_be)
     if not resource or not names or manager.dry_run:
@@ -72,11 +77,14 @@ def vnpus_unplugged(manager: Manager, domain: Domain, to_be: str) -> Iterator[No
         return
     vm = manager.record(Vm, resource.record.name)
     try:
-        with waking.parking_lock(manager.layout, vm), contextlib.ExitStack() as until_unplugged:
-            _pause_programs(manager, vm, names, until_unplugged)
+        with waking.parking_lock(manager.layout, vm):
+            try:
+                parked.begin(parked.edit_step(resource), with_detours)
+            except VnpuError as error:
+                log.warning("The programs in the VM '%s' will wait until it has been %s. %s", vm.name, to_be, error)
+            _pause_programs(manager, vm, names, *["--detour"] * with_detours)
             log.info("VM '%s': unplugging its vNPUs", vm.name)
             parked.park(parked.edit_step(resource))
-            until_unplugged.pop_all()
             yield
     finally:
         with signals.deferred():
@@ -89,18 +97,11 @@ def can_migrate(manager: Manager, attachment: Attachment) -> bool:
     return not any(at in functions and functions[at].driver == "vfio-pci" for at in attachment.functions)
 
 
-def _pause_programs(manager: Manager, vm: Vm, names: Sequence[str], cleanup: contextlib.ExitStack) -> None:
-    """Those on these slices. They go on at the `cleanup`, or as soon as their device has been plugged in anew."""
-    guest = Guest(vm.uri, vm.uuid)
-
-    def resume() -> None:
-        with contextlib.suppress(VnpuError):  # They also go on by themselves, in a while.
-            guest.vnpu("agent-pause", "--resume", *names)
-
+def _pause_programs(manager: Manager, vm: Vm, names: Sequence[str], *options: str) -> None:
+    """Those on these slices."""
     try:
         log.info("VM '%s': pausing its programs", vm.name)
-        guest.vnpu("agent-pause", f"--timeout={PAUSE_TIMEOUT}", *names)
-        cleanup.callback(resume)
+        Guest(vm.uri, vm.uuid).vnpu("agent-pause", f"--timeout={PAUSE_TIMEOUT}", *options, *names)
     except VnpuError as error:
         if any(reports.slice(manager, name).state == "in-use" for name in names):
             raise NotReady(

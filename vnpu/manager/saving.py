@@ -121,7 +121,7 @@ def snapshots(manager: Manager, name: str) -> list[SnapshotReport]:
 def _leave_vnpus_out(handle: Any, snapshot: Any) -> None:
     libvirt = domains.bindings()
     root = xml.parse(snapshot.getXMLDesc(libvirt.VIR_DOMAIN_SNAPSHOT_XML_SECURE), "domainsnapshot")
-    if parked.is_parked(handle) and (then := root.find("domain")) is not None:
+    if parked.stage_of(handle) and (then := root.find("domain")) is not None:
         text = etree.tostring(then, encoding="unicode", with_tail=False)
         if (own := parked.as_parked(text)) != text:
             root.replace(then, xml.parse(own, "domain"))

@@ -35,12 +35,12 @@ def wake_parked(layout: Layout, resources: Iterable[Resource]) -> None:
         vm = resource.record
         if not isinstance(vm, Vm) or resource.state != State.READY or not domains.is_running(vm.uri):
             continue
-        if not any(device.attachment.is_vnpu for device in parked.edit_step(resource).config.devices):
+        if not parked.vnpus_of(parked.edit_step(resource)):
             continue
         if (journey := journeys.find(layout, vm.uuid)) and journey.destination is None:
             continue  # It may yet stay where it was.
         try:
-            if (domain := domains.find(vm.uri, vm.uuid)) is not None and parked.is_parked(domain):
+            if (domain := domains.find(vm.uri, vm.uuid)) is not None and parked.stage_of(domain):
                 with parking_lock(layout, vm):
                     parked.wake(parked.edit_step(resource))
         except Held:

@@ -8,9 +8,9 @@ import select
 import sys
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from vnpu.runtime.heap import Heap
 from vnpu.runtime.routine import Routine
@@ -26,6 +26,8 @@ _TIMEOUT = 10.0  # Seconds to wait for a card's daemon that is starting again.
 _HELLO_TIMEOUT = 60.0
 _SPIN = 0.0003
 _CANCEL_LAG = 0.05
+_MOST_DROPS = 4  # A live migration ends two detours, and the next may follow at once.
+T = TypeVar("T")
 
 
 def find_slices(choice: str | Sequence[str] | None) -> list[Path]:
@@ -82,12 +84,23 @@ def knock() -> None:
 
 def describe(path: Path) -> Document:
     """A slice's engine, and its `free` memory."""
-    with contextlib.closing(Connection(path)) as connection:
-        return documents.checked(connection.call({"op": "describe"})[0])
+
+    def ask() -> Document:
+        with contextlib.closing(Connection(path)) as connection:
+            return documents.checked(connection.call({"op": "describe"})[0])
+
+    return again_if_dropped(ask)
 
 
 class Dropped(NotReady):
-    """Another thread of this program closed the connection. The worker is well, so the call can be made again."""
+    """Another thread of this program closed the connection, or a detour has ended. The call can be made again."""
+
+
+def again_if_dropped(attempt: Callable[[], T]) -> T:
+    for _ in range(_MOST_DROPS):
+        with contextlib.suppress(Dropped):
+            return attempt()
+    return attempt()
 
 
 class Ticket:
@@ -119,11 +132,11 @@ class Connection:
         self._followers = 0
         self.unwanted: list[int] = []  # Handles of tensors to free, with the next request.
         self.handles: set[int] = set()  # Of all that it keeps.
-        self.rescued: dict[int, Any] = {}  # Those tensors, once it has been closed for a pause.
+        self.rescued: dict[int, Any] = {}  # Copies of those: after a pause, and on a detour all the time.
         self.heap: Heap | None = None
         self.routine: Routine | None = None
         self._last_reply: Document | None = None
-        self.is_near = self._channel.is_near
+        self.is_near, self.is_detour = self._channel.is_near, self._channel.is_detour
 
     def alive(self) -> bool:
         with self._lock:
@@ -157,7 +170,7 @@ class Connection:
                     if self._is_closed:
                         raise Dropped("The session was closed during this call.")
                     if self._has_ended:
-                        raise NotReady(
+                        raise (Dropped if self.is_detour else NotReady)(
                             "The slice's worker ended during this call. Call again: the session reconnects "
                             "and reloads its model. `vnpu slice-info` shows how the worker ended."
                         )

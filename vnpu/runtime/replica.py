@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vnpu.runtime import loading, notices
-from vnpu.runtime.connection import Connection, Dropped
+from vnpu.runtime.connection import Connection, Dropped, again_if_dropped
 from vnpu.runtime.heap import Heap
 from vnpu.runtime.model_file import ModelFile
 from vnpu.runtime.model_source import ModelSource
@@ -41,7 +42,12 @@ class DeviceTensor:
 
     def numpy(self) -> tensors.Tensor:
         """A copy, in this process."""
-        copy: tensors.Tensor = self._replica.exchange({"op": "move"}, {"tensor": self})[0]
+        with self._replica.lock:
+            rescued = self._connection.rescued.get(self._handle)
+        if rescued:
+            copy: tensors.Tensor = _unpacked(rescued[0], bytearray(rescued[1]))
+        else:
+            copy = self._replica.exchange({"op": "move"}, {"tensor": self})[0]
         return copy
 
     def __del__(self) -> None:
@@ -61,6 +67,8 @@ class DeviceTensor:
             reply = documents.checked(connection.call({"op": "move", "inputs": [description], "keep": [""]}, [part])[0])
             del self._connection.rescued[self._handle]
             self._connection, self._handle = connection, reply["outputs"][0]["handle"]
+            if connection.is_detour:
+                connection.rescued[self._handle] = description, part
         return int(self._handle)
 
 
@@ -78,6 +86,9 @@ class Replica:
 
     def load(self) -> Connection:
         """On the connection that it has, if that lives, so that its tensors stay."""
+        return again_if_dropped(self._connect_and_load)
+
+    def _connect_and_load(self) -> Connection:
         before = self.connection
         if self.connection is None or not self.connection.alive():
             self.close()
@@ -98,17 +109,15 @@ class Replica:
 
     def call(self, request: Document) -> tuple[Document, list[bytearray]]:
         with self.lock:
-            reply, parts = self._connected().call(request)
+            reply, parts = again_if_dropped(lambda: self._connected().call(request))
         return documents.checked(reply), parts
 
     def exchange(self, request: Document, feed: Mapping[str, Any], run_options: object = None) -> list[Any]:
         """Send `feed` as the request's inputs, and return its outputs."""
-        try:
-            connection, reply, parts, has_freed = self._exchange(request, feed, run_options)
-            if has_freed and reply.get("status") == DoesNotFit.exit_status:  # Its parts came before that room was made.
-                connection, reply, parts, _ = self._exchange(request, feed, run_options)
-        except Dropped:
-            connection, reply, parts, _ = self._exchange(request, feed, run_options)
+        attempt = functools.partial(self._exchange, request, feed, run_options)
+        connection, reply, parts, has_freed = again_if_dropped(attempt)
+        if has_freed and reply.get("status") == DoesNotFit.exit_status:  # Its parts came before that room was made.
+            connection, reply, parts, _ = again_if_dropped(attempt)
         return self._outputs(connection, request, reply, parts)
 
     def repeat(self, names: list[str], feed: Mapping[str, Any], run_options: object) -> list[Any] | None:
@@ -154,7 +163,7 @@ class Replica:
                 outputs.append(request["into"][row["name"]])
                 continue
             self._wants_heap |= len(part) >= LARGE
-            outputs.append(tensors.with_true_type(values.unpack(row, part), row["dtype"]))
+            outputs.append(_unpacked(row, part))
         for index in sorted(lent := reply.get("lent", ())):
             outputs.insert(index, lent[index])
         return outputs
@@ -174,7 +183,7 @@ class Replica:
             while connection is not None and not connection.is_idle and is_wanted():
                 time.sleep(0.002)
             if connection is not None and is_wanted():
-                connection.rescued = {handle: _fetched(connection, handle) for handle in list(connection.handles)}
+                _rescue(connection, () if connection.is_detour else list(connection.handles))
                 self.close()
 
     def _load(self, connection: Connection, same_as: str | None, **more: object) -> None:
@@ -215,6 +224,9 @@ class Replica:
         finally:
             if staging:
                 staging.release()
+        if connection.is_detour and "error" not in reply:  # Until then the call does not count, and is made again.
+            kept = [row["handle"] for row in reply["outputs"] if "handle" in row]
+            _rescue(connection, [*kept, *request.get("into", {}).values()])
         connection.learn(request, parts, reply)
         return connection, reply, outputs, bool(freed)
 
@@ -247,9 +259,17 @@ def home_of(feed: Mapping[str, Any]) -> Replica | None:
     return next((value._replica for value in feed.values() if isinstance(value, DeviceTensor)), None)
 
 
-def _fetched(connection: Connection, handle: int) -> tuple[Document, memoryview]:
-    reply, parts = connection.call({"op": "move", "inputs": [{"name": "", "handle": handle}]}, [_NOTHING])
-    return documents.checked(reply)["outputs"][0], memoryview(parts[0])
+def _unpacked(row: Document, part: bytearray) -> Any:
+    return tensors.with_true_type(values.unpack(row, part), row["dtype"])
+
+
+def _rescue(connection: Connection, handles: Iterable[int]) -> None:
+    """All or none. One at a time, since the slice may have room for no more copies."""
+    copies = {}
+    for handle in handles:
+        reply, parts = connection.call({"op": "move", "inputs": [{"name": "", "handle": handle}]}, [_NOTHING])
+        copies[handle] = documents.checked(reply)["outputs"][0], memoryview(parts[0])
+    connection.rescued.update(copies)
 
 
 def _sessions_on(socket: Path) -> list[Replica]:

@@ -7,6 +7,7 @@ from vnpu.types.errors import BadInput
 IVSHMEM, VFIO_USER = "ivshmem", "vfio-user"
 OWNER_FILE = "domain"  # Beside a port's socket: the UUID of the one domain that it serves.
 SOCKETS = {IVSHMEM: "ivshmem.sock", VFIO_USER: "vfio.sock"}
+DETOUR, DETOUR_SOCKET = "detour", "detour.sock"  # It stands in for either during a live migration.
 TRANSPORTS = tuple(SOCKETS)
 AUTO = "auto"
 DEFAULT_PCI_ID = "1af4:10f0"  # QEMU sets 10f0 to 10ff aside for experiments.

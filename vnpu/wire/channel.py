@@ -36,9 +36,12 @@ def queue_memory() -> int:
     return sealed_memory("vnpu-queue", QUEUE_SIZE)
 
 
-def welcome(peer: socket.socket, memory: int, near: bool = False) -> None:
-    """`near` says that the worker itself has the other end, and so can be passed descriptors."""
-    hello = documents.encode({"version": VERSION, "near": near}).ljust(_HELLO_SIZE)
+def welcome(peer: socket.socket, memory: int, near: bool = False, detour: bool = False) -> None:
+    """`near` says that the worker itself has the other end, and so can be passed descriptors.
+
+    `detour` says that the VM is migrating, so that this connection may end at any time though the slice is well.
+    """
+    hello = documents.encode({"version": VERSION, "near": near, "detour": detour}).ljust(_HELLO_SIZE)
     peer.setblocking(False)
     with contextlib.suppress(OSError):  # A client that has left is noticed as a hang-up.
         socket.send_fds(peer, [hello], [memory])
@@ -52,7 +55,7 @@ def refuse(peer: socket.socket, error: VnpuError) -> None:
 class Channel:
     def __init__(self, peer: socket.socket, memory: int, side: Side) -> None:
         peer.setblocking(False)
-        self.socket, self.is_near = peer, False
+        self.socket, self.is_near, self.is_detour = peer, False, False
         self.queue = Queue(memoryview(mmap.mmap(memory, 0)), side)
 
     @classmethod
@@ -69,7 +72,7 @@ class Channel:
                 if version != VERSION or not descriptors:
                     raise NotReady(f"The slice speaks protocol {version}, not {VERSION}. Update vnpu here.")
                 channel = cls(peer, descriptors[0], Side.CLIENT)
-                channel.is_near = bool(facts.get("near"))
+                channel.is_near, channel.is_detour = bool(facts.get("near")), bool(facts.get("detour"))
             finally:
                 for descriptor in descriptors:
                     os.close(descriptor)

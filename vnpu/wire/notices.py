@@ -42,11 +42,8 @@ class Notices:
 
     def pause(self) -> None:
         """Repeat it until the sessions are gone, since a program may have been just connecting."""
-        self.prolong()
-        self._tell(b"!")
-
-    def prolong(self) -> None:
         self._paused_until = time.monotonic() + _LAPSE
+        self._tell(b"!")
 
     def resume(self) -> None:
         self._paused_until = 0.0
@@ -81,7 +78,7 @@ def pause(daemons: list[Path], timeout: float, name: str | None = None) -> None:
                     f"{left} of its sessions did not pause in {timeout:g} s. A program may be in a long call, be "
                     "stopped, lack the memory for its device tensors, or use an older vnpu. End it, or try again."
                 )
-            time.sleep(0.05)
+            time.sleep(0.02)
 
 
 @contextlib.contextmanager

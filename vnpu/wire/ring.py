@@ -20,6 +20,7 @@ QUEUE_SIZE = HEADER_SIZE + 2 * RING_SIZE
 
 # Indexes of 64-bit words in the header, a cache line apart.
 _RING_STRIDE, _PRODUCED, _CONSUMED, _CLOSED, _SIGNALS = 16, 0, 8, 32, 40
+SHARED_WORDS = _PRODUCED, _CONSUMED, _RING_STRIDE + _PRODUCED, _RING_STRIDE + _CONSUMED, _CLOSED  # Without DMA.
 
 
 class Side(enum.IntEnum):
@@ -33,6 +34,10 @@ class Closed(enum.IntEnum):
     ENDED = 1
     BAD_COUNT = 2
     DMA_FAULT = 3
+
+
+def produced_word(side: Side) -> int:
+    return side * _RING_STRIDE + _PRODUCED
 
 
 class Queue:

@@ -11,11 +11,12 @@ import os
 import select
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from vnpu.card.port.background import BackgroundCalls
 from vnpu.card.port.card_client import CardClient
+from vnpu.card.port.detour import DetourLink
 from vnpu.card.port.guest_session import Backing
 from vnpu.card.port.ivshmem import IvshmemLink, turn_away
 from vnpu.card.port.vfio_user import VfioUserLink
@@ -27,62 +28,65 @@ from vnpu.wire.window import Identity
 
 log = logging.getLogger(__name__)
 _CREDENTIALS = struct.Struct("iII")
+_Link = IvshmemLink | VfioUserLink | DetourLink
 
 
 class Port:
     def __init__(
         self,
-        listener: socket.socket,
+        listeners: Mapping[str, socket.socket],
         identity: Identity,
         card: CardClient,
-        transport: str,
         pci_id: str,
         admits: Callable[[socket.socket], bool] = lambda _: True,
     ) -> None:
-        self._listener, self._identity, self._admits = listener, identity, admits
-        self._transport, self._pci_id = transport, transports.parse_pci_id(pci_id)
-        self._connected: tuple[socket.socket, IvshmemLink | VfioUserLink] | None = None
+        """`listeners` are by transport. Each serves one QEMU at a time."""
+        self._identity, self._admits, self._pci_id = identity, admits, transports.parse_pci_id(pci_id)
+        self._connected: dict[str, tuple[socket.socket, _Link]] = {}
         self._unfinished = False
         self._loop = Loop()
-        self._backing = Backing(card, self._loop, BackgroundCalls(self._loop))
-        self._loop.watch(listener, self._accept)
+        self._backing = Backing(card, self._loop, BackgroundCalls(self._loop), [])
+        for transport, listener in listeners.items():
+            self._loop.watch(listener, functools.partial(self._accept, transport, listener))
 
     def step(self) -> None:
         self._loop.step(0 if self._unfinished else None)
         self._unfinished = False
-        if self._connected is not None:
-            link = self._connected[1]
-            self._unfinished = link.function.pump()
+        for _, link in self._connected.values():
+            self._unfinished |= link.function.pump()
             if link.function.take_interrupt():
                 link.interrupt()
 
-    def disconnect(self) -> None:
-        if self._connected is not None:
-            (qemu, link), self._connected = self._connected, None
+    def disconnect(self, *only: str) -> None:
+        for transport in self._connected.keys() & (only or self._connected):
+            qemu, link = self._connected.pop(transport)
             link.close()
             self._loop.forget(qemu)
             qemu.close()
 
-    def _accept(self) -> None:
+    def _accept(self, transport: str, listener: socket.socket) -> None:
         try:
-            qemu, _ = self._listener.accept()
+            qemu, _ = listener.accept()
         except OSError:
             return
         qemu.setblocking(False)
-        if not self._admits(qemu) or (self._connected is not None and not _has_hung_up(self._connected[0])):
+        if not self._admits(qemu) or (transport in self._connected and not _has_hung_up(self._connected[transport][0])):
             log.warning("The slice '%s' turned away a QEMU that is not its own VM's.", self._identity.name)
-            if self._transport == transports.IVSHMEM:
+            if transport == transports.IVSHMEM:
                 turn_away(qemu)
             qemu.close()
             return
-        self.disconnect()
-        link: IvshmemLink | VfioUserLink
-        if self._transport == transports.VFIO_USER:
+        self.disconnect(transport)
+        link: _Link
+        if transport == transports.VFIO_USER:
             link = VfioUserLink(qemu, self._identity, self._backing, self._pci_id)
-        else:
+        elif transport == transports.IVSHMEM:
             link = IvshmemLink(qemu, self._identity, self._backing)
-        self._connected = qemu, link
-        self._loop.watch(qemu, lambda: None if link.hear() else self.disconnect())
+        else:
+            link = DetourLink(qemu, self._identity, self._backing)
+        self._connected[transport] = qemu, link
+        self._loop.watch(qemu, lambda: None if link.hear() else self.disconnect(transport))
+        self._loop.await_room(qemu, isinstance(link, DetourLink))  # For its greeting.
 
 
 def _has_hung_up(qemu: socket.socket) -> bool:
@@ -103,12 +107,13 @@ def _is_owner(folder: Path, qemu: socket.socket) -> bool:
 
 def main(folder: str, owner: str, card_folder: str, slices: str, memory: str, transport: str, pci_id: str) -> None:
     def prepare(cleanup: contextlib.ExitStack) -> Callable[[], None]:
-        name, path = Path(folder).name, Path(folder, transports.SOCKETS[transport])
-        listener = sockets.listen(path, 0o600)
-        os.chown(path, int(owner), -1)
+        name, listeners = Path(folder).name, {}
+        for kind, file in ((transport, transports.SOCKETS[transport]), (transports.DETOUR, transports.DETOUR_SOCKET)):
+            listeners[kind] = sockets.listen(Path(folder, file), 0o600)
+            os.chown(Path(folder, file), int(owner), -1)
         card = CardClient(name, Path(card_folder), Path(slices))
         admits = functools.partial(_is_owner, Path(folder))
-        port = Port(listener, Identity(name, int(memory)), card, transport, pci_id, admits)
+        port = Port(listeners, Identity(name, int(memory)), card, pci_id, admits)
         cleanup.callback(port.disconnect)
         return port.step
 

@@ -24,7 +24,9 @@ class Function:
         """Do a bounded amount of work. True if there may be more."""
         asked = self._window.asked()
         if asked.number != self._session_number:
-            self._end_session()
+            for session in list(self._backing.sessions):
+                session.end()
+            self._session = None
             if self._backing.background.are_done:  # The last session's leases are gone.
                 self._grant(asked)
         return self._session is not None and self._session.pump()

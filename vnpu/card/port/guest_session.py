@@ -23,6 +23,7 @@ class Backing(NamedTuple):
     card: CardClient
     loop: Loop
     background: BackgroundCalls
+    sessions: list["GuestSession"]  # One at most, since the device and its detour have the same slice.
 
 
 class _OpenQueue(NamedTuple):
@@ -40,6 +41,7 @@ class GuestSession:
         self._has_ended = False
         self._queues: dict[int, _OpenQueue] = {}
         self._must_interrupt = False
+        backing.sessions.append(self)
 
     def pump(self) -> bool:
         """Do a bounded amount of work. True if there may be more."""
@@ -60,7 +62,10 @@ class GuestSession:
         return self._control.take_news() or due
 
     def end(self) -> None:
-        self._has_ended = True
+        if self._has_ended:
+            return
+        self._has_ended, self._takes_requests = True, False
+        self._backing.sessions.remove(self)
         for index in list(self._queues):
             self._close(index)
         self._backing.background.send(self._backing.card.end)
@@ -100,7 +105,7 @@ class GuestSession:
             if channel is not None:
                 channel.hang_up()
         self._replies.put(reply)
-        self._takes_requests = True
+        self._takes_requests = not self._has_ended
 
     def _open(self, request: Document, channel: Channel) -> None:
         index, dma = field(request, "queue", int), optional(request, "dma", dict)
