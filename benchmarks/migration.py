@@ -42,7 +42,7 @@ def main() -> None:
         job = workloads.write_job(hosts[0].folder / "job")
         (job / "ticks.py").write_text(_PROGRAM)
         _apply(hosts[0], job)
-        loads = [float(_in_guest(hosts[0], "python3 /job/ticks.py")) for _ in range(ROUNDS)]
+        loads, reloads = zip(*(_loads(hosts[0]) for _ in range(ROUNDS)), strict=True)
         trips = itertools.cycle((hosts, hosts[::-1]))
         with _ticking(hosts, "calls"):
             moves = [
@@ -59,7 +59,8 @@ def main() -> None:
     gap, load, pause, own, length = (median_of("", "s", row).value for row in (gaps, loads, pauses, reported, lengths))
     print(f"longest gap between calls: {gap / (pause + load):.1f} times the baseline")
     print(f"gap {gap:.2f} s ({min(gaps):.2f} to {max(gaps):.2f}), in a migration of {length:.1f} s")
-    print(f"plain virsh pauses the VM for {pause:.2f} s, of which libvirt reports {own:.2f}; one load is {load:.2f} s")
+    print(f"plain virsh pauses the VM for {pause:.2f} s, of which libvirt reports {own:.2f}")
+    print(f"one load takes {load:.2f} s, and {median_of('', 's', reloads).value:.2f} s once a worker runs")
 
 
 def _apply(host: Any, job: Path) -> None:
@@ -71,6 +72,14 @@ def _apply(host: Any, job: Path) -> None:
 
 def _in_guest(host: Any, script: str) -> str:
     return str(host.run("guest-exec", "vm", "--", "sh", "-c", script).stdout)
+
+
+def _loads(host: Any) -> tuple[float, float]:
+    """On a slice that has no worker yet, as at a destination, and on one that has."""
+    _in_guest(host, "vnpu slice-create new --card a --share 100")
+    first, second = (float(_in_guest(host, "vnpu exec new -- python3 /job/ticks.py")) for _ in range(2))
+    _in_guest(host, "vnpu slice-delete new")
+    return first, second
 
 
 @contextlib.contextmanager
@@ -106,7 +115,10 @@ def _longest_gap(source: Any, destination: Any, *command: str) -> tuple[float, f
         if time.monotonic() > ticks[-1] + 300:
             raise SystemExit(f"The guest's program makes no calls on {destination.name}.")
         look()
-    print([(round(a - started, 1), round(b - a, 2)) for a, b in itertools.pairwise(ticks) if b - a > 0.25], ended - started)
+    print(
+        [(round(a - started, 1), round(b - a, 2)) for a, b in itertools.pairwise(ticks) if b - a > 0.25],
+        ended - started,
+    )
     return max(later - earlier for earlier, later in itertools.pairwise(ticks)), ended - started
 
 

@@ -1,4 +1,4 @@
 ---
 requires_ansible: ">=2.16.0"
 action_groups:
-  vnpu: [card, facts, slice, snapshot, spec, vfs, vm]
+  vnpu: [card, drain, facts, slice, snapshot, spec, vfs, vm]

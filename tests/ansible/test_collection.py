@@ -9,7 +9,7 @@ from tests.support.ansible_runs import SOURCE, Ansible
 from vnpu import __version__
 
 pytestmark = pytest.mark.fleet
-MODULES = [f"vnpu.vnpu.{name}" for name in ("card", "facts", "slice", "snapshot", "spec", "vfs", "vm")]
+MODULES = [f"vnpu.vnpu.{name}" for name in ("card", "drain", "facts", "slice", "snapshot", "spec", "vfs", "vm")]
 
 
 @pytest.fixture(scope="module")

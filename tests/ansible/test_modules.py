@@ -88,12 +88,13 @@ def test_a_vm_and_its_snapshot(ansible, host):
     host.run("apply", host.spec({"vms": [vm]}))
     steps = [thrice("vm", name=copy, clone_of=first), thrice("vm", name=name, renamed_from=copy)]
     steps += [thrice("vm", name=name, state=state) for state in ("paused", "saved", "running")]
+    steps += [thrice("vm", name=name, state=state, file=f"{host.folder}/saved") for state in ("saved", "running")]
     steps += [thrice("snapshot", vm=name, name="then", state=state) for state in ("present", "absent")]
     outcomes = ansible.tasks(options_for(host), *itertools.chain(*steps))
     for start in range(0, len(outcomes), 3):
         settled(*outcomes[start : start + 3])
     assert {row["name"]: row["state"] for row in host.json("list", "--all")} == {first: "shut off", name: "running"}
-    assert host.json("snapshot-list", name) == []
+    assert host.json("snapshot-list", name) == [] and (host.folder / "saved").exists()
 
 
 def test_facts(ansible, host):

@@ -17,7 +17,7 @@ import vnpu.manager  # noqa: F401  It brings every kind of step.
 from vnpu.cli.main import main
 from vnpu.fleet import migration
 from vnpu.ledger.journal import Journal
-from vnpu.manager import journeys
+from vnpu.manager import journeys, parking
 from vnpu.types.plan import STEP_TYPES
 
 point, passed = int(sys.argv[1]), itertools.count()
@@ -31,8 +31,9 @@ def boundary():
 def between_boundaries(function):
     def wrapped(*arguments):
         boundary()
-        function(*arguments)
+        outcome = function(*arguments)
         boundary()
+        return outcome
 
     return wrapped
 
@@ -60,6 +61,15 @@ def wrap_steps(wrapper):
 
 wrap_steps(between_boundaries)
 Journal._commit = between_boundaries(Journal._commit)
-for module, name in ((journeys, "store"), (migration, "_copy"), (migration.migration, "migrate")):
-    setattr(module, name, between_boundaries(getattr(module, name)))
+_STEPS_OF_A_MOVE = {
+    journeys: ["store"],
+    migration: ["_ask"],
+    migration.luggage: ["copy"],
+    migration.migration: ["migrate"],
+    parking: ["_pause_programs"],
+    parking.parked: ["begin", "park"],
+}
+for module, names in _STEPS_OF_A_MOVE.items():
+    for name in names:
+        setattr(module, name, between_boundaries(getattr(module, name)))
 main(*sys.argv[2:])

@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Literal
 
 from vnpu.fleet import migration
-from vnpu.manager import Manager, changes, departure, lifecycle, saving
+from vnpu.fleet.migration import Drained
+from vnpu.libvirt import domains
+from vnpu.manager import Manager, changes, departure, lifecycle, saving, vm_reports
 from vnpu.manager.saving import SnapshotReport
+from vnpu.manager.vm_reports import AddressReport, DiskReport
 from vnpu.types.reports import Change, Outcome
 from vnpu.types.units import parse_name
 
@@ -17,6 +20,22 @@ PathLike = str | os.PathLike[str]
 
 
 class VmCalls(abc.ABC):
+    def state(self, vm: str) -> str:
+        """In virsh's words."""
+        with self._manager() as manager:
+            return domains.named(manager.uri, vm).state
+
+    def disks(self, vm: str) -> list[DiskReport]:
+        with self._manager() as manager:
+            return vm_reports.disks(manager, vm, inactive=False)
+
+    def addresses(self, vm: str) -> list[AddressReport]:
+        with self._manager() as manager:
+            return vm_reports.interfaces(manager, vm, None)
+
+    def reset(self, vm: str) -> Outcome:
+        return self._to_vm(vm, lambda manager: lifecycle.reset_vm(manager, vm))
+
     def suspend(self, vm: str) -> Outcome:
         return self._to_vm(vm, lambda manager: lifecycle.set_paused(manager, vm, True))
 
@@ -31,9 +50,9 @@ class VmCalls(abc.ABC):
         """Without a file, libvirt keeps its state."""
         return self._to_vm(vm, lambda manager: saving.save(manager, vm, Path(file) if file else None))
 
-    def wake(self, file: PathLike) -> Outcome:
+    def wake(self, file: PathLike, *, force: bool = False) -> Outcome:
         with self._manager() as manager:
-            return Outcome(True, (Change("update", "vm", saving.wake(manager, Path(file))),))
+            return Outcome(True, (Change("update", "vm", saving.wake(manager, Path(file), force)),))
 
     def snapshots(self, vm: str) -> list[SnapshotReport]:
         with self._manager() as manager:
@@ -62,6 +81,13 @@ class VmCalls(abc.ABC):
     ) -> Outcome:
         """A running VM needs a `way`."""
         return self._to_vm(vm, lambda manager: migration.migrate(manager, vm, destination, way, copy_storage))
+
+    def drain(
+        self, *destinations: str, way: Literal["live", "stopped"] = "live", copy_storage: bool = False
+    ) -> list[Drained]:
+        """Each VM goes to the first host that takes it. One that stays has a `reason`."""
+        with self._manager() as manager:
+            return migration.drain(manager, destinations, way, copy_storage)
 
     def _to_vm(self, name: str, act: Callable[[Manager], object]) -> Outcome:
         with self._manager() as manager:

@@ -48,7 +48,7 @@ def managedsave(manager: Manager, name: str) -> Done:
 @_vm
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 def save(manager: Manager, name: str, file: Path) -> Done:
-    """Save a VM's memory to a file and stop it. Do not start it before `wake`, or its disk will not match.
+    """Save a VM's memory to a file and stop it. `wake` resumes it, unless it has been started meanwhile.
 
     vnpu save infer infer.state
     """
@@ -58,12 +58,13 @@ def save(manager: Manager, name: str, file: Path) -> Done:
 
 @common.changing("wake", slow=True)
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-def wake(manager: Manager, file: Path) -> Done:
+@click.option("--force", is_flag=True, help="Even if its disks are newer than the file.")
+def wake(manager: Manager, file: Path, force: bool) -> Done:
     """Resume a VM from the file that `save` wrote, as `virsh restore` does.
 
     vnpu wake infer.state
     """
-    return Done("wake", "Woke", [f"VM '{saving.wake(manager, file)}'"])
+    return Done("wake", "Woke", [f"VM '{saving.wake(manager, file, force)}'"])
 
 
 @common.changing("snapshot-create", slow=True)

@@ -85,7 +85,6 @@ def carry_out(manager: Manager, call: Call) -> Answer:
 def _receive(manager: Manager, call: Call, traveller: Traveller) -> Answer:
     from vnpu.manager import arrival
 
-    uuid = traveller.vm.uuid
     if call.action == "arrive" and manager.dry_run:
         return Answer(welcome=arrival.welcome(manager, traveller))
     with waking.moving_lock(manager.layout, traveller.vm, wait=True):  # An earlier call may be still undoing its work.
@@ -95,11 +94,11 @@ def _receive(manager: Manager, call: Call, traveller: Traveller) -> Answer:
             arrival.make_empty_disks(manager, traveller)
         elif call.action == "commit":
             with signals.deferred():
-                arrival.commit(manager, uuid, call.wait)
+                arrival.commit(manager, traveller, call.wait)
                 keep_published(manager, arrived=traveller.vm.name)
         elif call.action == "abort":
-            arrival.abort(manager, uuid)
-        return Answer(is_active=domains.is_active(manager.uri, uuid))
+            arrival.abort(manager, traveller)
+        return Answer(is_active=domains.is_active(manager.uri, traveller.vm.uuid))
 
 
 def serve(target: Target, file: InputFile, dry_run: bool) -> None:

@@ -10,35 +10,37 @@
 
 import contextlib
 import logging
-import os
 import shutil
 import subprocess
+import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from vnpu.fleet import calls, remote
+from vnpu.fleet import calls, luggage, remote
 from vnpu.fleet.calls import Answer, Call
 from vnpu.fleet.publish import keep_published
 from vnpu.libvirt import domains, migration, parked
-from vnpu.linux import kernel, signals, tools
+from vnpu.linux import signals
 from vnpu.manager import departure, journeys, lifecycle, parking, waking
 from vnpu.manager.core import Manager
 from vnpu.types.domain import Domain
 from vnpu.types.errors import BadInput, NotFound, NotReady, VnpuError, error_for
-from vnpu.types.journeys import Journey, Welcome
+from vnpu.types.journeys import Journey, Traveller, Welcome
 
 log = logging.getLogger(__name__)
 Way = Literal["live", "stopped"]
-_TUNNEL_TIMEOUT = 60
+_TRY_EVERY = 30
+_TRIES = 720  # An hour at least. After that it is left to `vnpu watch`, or any other command.
 
 
 def migrate(manager: Manager, name: str, destination: str, way: Way | None, copy_storage: bool) -> None:
     """A running VM needs a `way`. To move stopped, it is shut down, and started there."""
     domains.check_local(manager.uri)
     remote.Address.of(destination)
+    settle_all(manager, at_once=destination)
     domain = domains.named(manager.uri, name)
     if domain.running and way is None:
         raise BadInput(f"The VM '{domain.name}' is {domain.state}. Add --live, or --stop to shut it down for the move.")
@@ -49,13 +51,14 @@ def migrate(manager: Manager, name: str, destination: str, way: Way | None, copy
     _welcome(journey, dry_run=True)  # So that a host which cannot be reached, or says no, leaves nothing to settle.
     if manager.dry_run:
         return
-    with waking.moving_lock(manager.layout, vm):
+    with _settled_anyhow(manager, traveller), waking.moving_lock(manager.layout, vm):
+        journeys.check_at_home(manager.layout, vm.uuid)
         journeys.store(manager.layout, journey)
         try:
             _travel(manager, domain, journey)
         finally:
             with signals.deferred():
-                problem = _settle(manager, vm.uuid)
+                problem = _settle(manager, traveller)
     if problem:
         raise problem
 
@@ -91,12 +94,26 @@ def drain(manager: Manager, destinations: Sequence[str], way: Way, copy_storage:
     return [move(domain.name) for domain in domains.list_all(manager.uri)]
 
 
-def settle_all(manager: Manager) -> None:
-    """The moves whose command has died, or had lost the other host."""
-    for uuid in () if manager.dry_run else journeys.unsettled(manager.layout):
-        if (journey := journeys.find(manager.layout, uuid)) and journey.destination:
-            with contextlib.suppress(waking.Held), waking.moving_lock(manager.layout, journey.traveller.vm):
-                _settle(manager, uuid)
+def settle_all(manager: Manager, at_once: str | None = None) -> None:
+    """The moves whose command has died, or had lost the other host. Such a host is not waited for by every command."""
+    for journey in () if manager.dry_run else journeys.unsettled(manager.layout):
+        is_due = abs(time.time() - journey.tried_at) > _TRY_EVERY or journey.destination == at_once
+        if journey.destination and is_due:
+            with contextlib.suppress(waking.Held), contextlib.ExitStack() as lock:
+                if not journey.is_given_up:
+                    lock.enter_context(waking.moving_lock(manager.layout, journey.traveller.vm))
+                _settle(manager, journey.traveller)
+
+
+@contextlib.contextmanager
+def _settled_anyhow(manager: Manager, traveller: Traveller) -> Iterator[None]:
+    """A shell outlives this block, however that ends, and runs commands that settle the journey until it is gone."""
+    script = f'exec 3<&0; (cat <&3; for _ in $(seq {_TRIES}); do [ -e "$0" ] || exit; "$@"; sleep 5; done) &'
+    vnpu = [sys.executable, "-m", "vnpu", "--state-dir", str(manager.layout.state), *manager.options, "list"]
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
+    command = ["sh", "-c", script, str(journeys.file_of(manager.layout, traveller)), *vnpu]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, **quiet):
+        yield
 
 
 def _travel(manager: Manager, domain: Domain, journey: Journey) -> None:
@@ -109,9 +126,14 @@ def _travel(manager: Manager, domain: Domain, journey: Journey) -> None:
         migration.check_shape(step, welcome.config)
     elif domain.running:
         log.info("VM '%s': shutting it down", domain.name)
-        lifecycle.stop_gracefully(manager, domain.name)
+        journeys.store(manager.layout, replace(journey, is_stopping=True))
+        try:
+            lifecycle.stop_gracefully(manager, domain.name)
+        except VnpuError:
+            journeys.store(manager.layout, journey)
+            raise
     log.info("VM '%s': copying its files", domain.name)
-    _copy(destination, departure.luggage(manager, traveller))
+    luggage.copy(destination, departure.luggage(manager, traveller))
     if traveller.sockets is None:
         if domains.is_active(manager.uri, domain.uuid):
             raise VnpuError(f"The VM '{domain.name}' was started while its disk was being copied. Try again.")
@@ -119,7 +141,7 @@ def _travel(manager: Manager, domain: Domain, journey: Journey) -> None:
         return
     _ask(journey, "prepare")
     with (
-        _tunnel(manager, destination, traveller.sockets, welcome),
+        luggage.tunnel(manager, destination, traveller.sockets, welcome),
         parking.vnpus_unplugged(manager, domain, "migrated", with_detours=True),
     ):
         log.info("VM '%s': migrating", domain.name)
@@ -130,14 +152,12 @@ def _travel(manager: Manager, domain: Domain, journey: Journey) -> None:
                 arrived.resume()
 
 
-def _settle(manager: Manager, uuid: str) -> VnpuError | None:
+def _settle(manager: Manager, traveller: Traveller) -> VnpuError | None:
     """Returns why it is left for later."""
-    journey = journeys.find(manager.layout, uuid)
-    if journey is None:
+    if (journey := journeys.of(manager.layout, traveller)) is None:
         return None
-    traveller = journey.traveller
     try:
-        if not journey.is_committed and traveller.is_live:
+        if not journey.is_committed and not journey.is_given_up:
             journey = _decided(manager, journey)
         if journey.is_committed:
             try:
@@ -145,42 +165,44 @@ def _settle(manager: Manager, uuid: str) -> VnpuError | None:
             finally:
                 departure.let_go(manager, traveller)
         else:
-            _stay(manager, journey)
+            _ask(journey, "abort")
     except VnpuError as error:
+        journeys.store(manager.layout, replace(journey, tried_at=time.time()))
         state = "has moved" if journey.is_committed else "stays here"
         problem = NotReady(
-            f"The VM '{traveller.vm.name}' {state}, and the next vnpu command here will finish that. {error}"
+            f"The VM '{traveller.vm.name}' {state}, and vnpu will go on trying to finish that. {error} "
+            f"If that host is gone for good, delete {journeys.file_of(manager.layout, traveller)}."
         )
         log.warning("%s", problem)
         return problem
     for leftover in filter(None, (traveller.sockets, traveller.probe and traveller.probe.parent)):
         shutil.rmtree(leftover, ignore_errors=True)
-    journeys.file_of(manager.layout, uuid).unlink()
+    journeys.file_of(manager.layout, traveller).unlink(missing_ok=True)
     keep_published(manager)
     return None
 
 
 def _decided(manager: Manager, journey: Journey) -> Journey:
-    """libvirt may have finished just as the command died. Then only the destination has the guest's memory."""
-    uuid = journey.traveller.vm.uuid
-    with contextlib.suppress(VnpuError), domains.using(manager.uri, uuid, "stop migrating") as handle:
-        handle.abortJob()
-    if not domains.is_active(manager.uri, uuid) and _ask(journey, "look").is_active:
+    """A VM that stays runs here again at once, since on the other host it never runs unless it is told to."""
+    uuid, is_live = journey.traveller.vm.uuid, journey.traveller.is_live
+    if is_live:
+        migration.stop(manager.uri, uuid)
+    # libvirt may have finished just as the command died. Then only the destination has the guest's memory.
+    if is_live and not domains.is_active(manager.uri, uuid) and _ask(journey, "look").is_active:
         journeys.store(manager.layout, journey := replace(journey, is_committed=True))
-    return journey
-
-
-def _stay(manager: Manager, journey: Journey) -> None:
-    """It runs here again without waiting for the other host, where it never runs unless it is told to."""
-    uuid = journey.traveller.vm.uuid
-    if journey.was_running:
-        if domains.named(manager.uri, uuid).state == "paused":
+        return journey
+    try:
+        if journey.is_stopping and domains.is_active(manager.uri, uuid):
+            lifecycle.stop_gracefully(manager, uuid)
+        if journey.was_running and domains.named(manager.uri, uuid).state == "paused":
             lifecycle.set_paused(manager, uuid, False, is_moving=True)
-        lifecycle.start_vm(manager, uuid, is_moving=True)
-    # So that no later look at the other host can turn this round.
-    decided = replace(journey, was_running=False, traveller=replace(journey.traveller, is_live=False))
-    journeys.store(manager.layout, decided)
-    _ask(journey, "abort")
+        elif journey.was_running:
+            lifecycle.start_vm(manager, uuid, is_moving=True)
+    except VnpuError as error:
+        log.warning("The VM '%s' stays here, and does not run: %s", journey.traveller.vm.name, error)
+    journeys.store(manager.layout, journey := replace(journey, is_given_up=True))
+    waking.wake_parked(manager.layout, manager.ledger.resources().values())
+    return journey
 
 
 def _welcome(journey: Journey, dry_run: bool) -> Welcome:
@@ -200,49 +222,3 @@ def _welcome(journey: Journey, dry_run: bool) -> Welcome:
 def _ask(journey: Journey, action: calls.Action, dry_run: bool = False) -> Answer:
     call = Call(action, traveller=journey.traveller, wait=journey.was_running)
     return calls.send(journey.destination or "", call, dry_run, threading.Event())
-
-
-def _copy(destination: str, paths: list[Path]) -> None:
-    """By tar, which keeps holes and owners. A file that both hosts share is left alone, since it is as new."""
-    if not paths:
-        return
-    pack = [
-        tools.require("tar"),
-        "--create",
-        "--sparse",
-        "--format=posix",
-        "--directory=/",
-        "--",
-        *(str(path)[1:] for path in paths),
-    ]
-    unpack = "tar --extract --keep-newer-files --warning=none --directory=/ && sync"
-    with subprocess.Popen(pack, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as tar:
-        assert tar.stdout and tar.stderr
-        sent = subprocess.run([*remote.ssh_command(destination)[0], unpack], stdin=tar.stdout, capture_output=True)
-        tar.stdout.close()
-        said = (sent.stderr + tar.stderr.read()).decode(errors="replace")
-    if sent.returncode or tar.returncode:
-        raise NotReady(f"Its files could not be copied to {destination}: {tools.last_lines(said, 2)}")
-
-
-@contextlib.contextmanager
-def _tunnel(manager: Manager, destination: str, folder: Path, welcome: Welcome) -> Iterator[None]:
-    """It ends when its input does, and so with this command, however that ends."""
-    folder.mkdir(0o710)
-    os.chown(folder, -1, domains.observe(manager.uri).qemu_user[1])  # QEMU connects to that of the disks.
-    ends = {migration.LIBVIRT: welcome.libvirt_socket} | {
-        name: str(folder / name) for name in (migration.MEMORY, migration.DISKS)
-    }
-    forwards = [f"-L{folder / name}:{there}" for name, there in ends.items()]
-    options = ["-oStreamLocalBindMask=0111", "-oExitOnForwardFailure=yes", "-oControlPath=none", *forwards]
-    command = [*remote.ssh_command(destination, options)[0], "cat"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as ssh:
-        try:
-            if not kernel.wait_until(lambda: all((folder / name).exists() for name in ends), _TUNNEL_TIMEOUT):
-                raise NotReady(
-                    f"SSH does not forward sockets to {destination}. Allow that with AllowStreamLocalForwarding."
-                )
-            (folder / migration.LIBVIRT).chmod(0o600)
-            yield
-        finally:
-            ssh.terminate()

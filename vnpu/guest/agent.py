@@ -52,7 +52,7 @@ class Agent:
             if self._state and not self._state.device.is_present():
                 self._lose_device()  # Only vfio-pci tells of that.
             if self._search:
-                self._look_for_device(self._search)
+                self._look_for_device(self._search, LOOK_EVERY)
             self._pause = min(LOOK_EVERY, LOOK_EVERY if self._pause is None else self._pause)
 
     @property

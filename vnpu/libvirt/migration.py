@@ -1,23 +1,27 @@
 """libvirt's live migration, through Unix sockets that SSH joins to the other host's. Nothing crosses in the clear."""
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vnpu.libvirt import bounded, detours, domains, parked
-from vnpu.libvirt.domxml import edit, facts, qemu_devices, xml
+from vnpu.libvirt import bounded, detours, domains, parked, plugging
+from vnpu.libvirt.domxml import devices, edit, facts, qemu_devices, xml
 from vnpu.libvirt.domxml.editor import Editor, detach
 from vnpu.libvirt.steps import EditDomain
-from vnpu.types.domain import DomainConfig
-from vnpu.types.errors import DoesNotFit
+from vnpu.linux import kernel
+from vnpu.types.domain import Device, DomainConfig
+from vnpu.types.errors import DoesNotFit, VnpuError
 
 LIBVIRT, MEMORY, DISKS = "libvirt", "memory", "disks"  # The sockets.
+_STOP_TIMEOUT = 60
+_UNNAMED_BLOCKER = "VFIO device doesn't support migration"
 
 
 def check_shape(step: EditDomain, there: DomainConfig) -> None:
     """A guest cannot be shown other cores or nodes while it runs."""
     with domains.using(step.uri, step.uuid, "read") as domain:
-        before, after = facts.read(domain.XMLDesc()), facts.read(_as_there(step, domain.XMLDesc(), there))
+        before, after = facts.read(domain.XMLDesc()), facts.read(as_there(step, domain.XMLDesc(), there))
     if not replace(before, nodeset=()).can_become(after):
         raise DoesNotFit(f"The other host would give '{before.name}' other threads or NUMA nodes. Move it stopped.")
 
@@ -31,17 +35,36 @@ def migrate(step: EditDomain, there: DomainConfig, sockets: Path, is_copied: boo
         destination = bounded.call(libvirt.open, f"qemu+unix:///{scope}?socket={sockets / LIBVIRT}")
         live = domain.XMLDesc(libvirt.VIR_DOMAIN_XML_SECURE | libvirt.VIR_DOMAIN_XML_MIGRATABLE)
         parameters = {libvirt.VIR_MIGRATE_PARAM_URI: f"unix://{sockets / MEMORY}"}
-        parameters[libvirt.VIR_MIGRATE_PARAM_DEST_XML] = _as_there(step, parked.as_parked(live), there)
+        parameters[libvirt.VIR_MIGRATE_PARAM_DEST_XML] = as_there(step, parked.as_parked(live), there)
         if is_copied:
             parameters[libvirt.VIR_MIGRATE_PARAM_DISKS_URI] = f"unix://{sockets / DISKS}"
         return domain.migrate3(destination, parameters, flags)
 
 
-def _as_there(step: EditDomain, live: str, there: DomainConfig) -> str:
+def stop(uri: str, uuid: str) -> None:
+    """Any migration that a dead command has left under way."""
+    with contextlib.suppress(VnpuError), domains.using(uri, uuid, "stop migrating") as domain:
+        domain.abortJob()
+        kernel.wait_until(lambda: domain.jobInfo()[0] == domains.bindings().VIR_DOMAIN_JOB_NONE, _STOP_TIMEOUT, 0.2)
+
+
+def unsaveable(step: EditDomain) -> list[Device]:
+    """Its real devices for which QEMU has found no VFIO migration. Before 8.1, it does not say which that is."""
+    real = [device for device in step.config.devices if not device.attachment.is_vnpu]
+    with domains.using(step.uri, step.uuid, "read") as domain:
+        reasons = plugging.monitor(domain, "query-migrate").get("blocked-reasons", ()) if real else ()
+    named = [
+        device for device in real if any(own in reason for own in devices.members_of(device) for reason in reasons)
+    ]
+    return named or real * (_UNNAMED_BLOCKER in reasons)
+
+
+def as_there(step: EditDomain, live: str, there: DomainConfig) -> str:
     kept = tuple(device for device in there.devices if not device.attachment.is_vnpu)
     text = edit.apply(live, replace(there, devices=kept, spare_ports=0), step.skeleton)
     root = xml.parse(text, "domain")
     before, editor = xml.parse(live, "domain"), Editor(root)
+    devices.keep_places(before, step.config.devices, root, kept)
     detours.lead_to(root, there.devices)
     # The guest has these whether or not a vfio-user device is plugged in.
     for name, port in qemu_devices.listed(before, qemu_devices.PORT_DRIVER).items():

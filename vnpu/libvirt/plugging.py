@@ -23,7 +23,7 @@ def vfio_user_devices(domain: Any) -> list[qemu_devices.Properties]:
     found = []
     for name in _vfio_user_names(domain):
         bus, address = (
-            _monitor(domain, "qom-get", path=f"{_NAMED_DEVICES}/{name}", property=literal)
+            monitor(domain, "qom-get", path=f"{_NAMED_DEVICES}/{name}", property=literal)
             for literal in ("parent_bus", "addr")
         )
         found.append(qemu_devices.vfio_user(name, "", bus.rpartition("/")[2], address >> 3))
@@ -32,7 +32,7 @@ def vfio_user_devices(domain: Any) -> list[qemu_devices.Properties]:
 
 def plug(domain: Any, unit: Unit, device: str) -> None:
     if unit.kind == VFIO_USER:
-        _monitor(domain, "device_add", **json.loads(device))
+        monitor(domain, "device_add", **json.loads(device))
     else:
         domain.attachDeviceFlags(device, domains.bindings().VIR_DOMAIN_AFFECT_LIVE)
 
@@ -62,7 +62,7 @@ def unplug(domain: Any, unit: Unit, device: str) -> None:
             if is_gone():
                 return True
             if unit.kind == VFIO_USER:
-                _monitor(domain, "device_del", id=unit.members[0])
+                monitor(domain, "device_del", id=unit.members[0])
             else:
                 domain.detachDeviceFlags(device, libvirt.VIR_DOMAIN_AFFECT_LIVE)
         except (libvirt.libvirtError, VnpuError) as error:
@@ -79,11 +79,11 @@ def unplug(domain: Any, unit: Unit, device: str) -> None:
 
 def _vfio_user_names(domain: Any) -> list[str]:
     kind = f"child<{qemu_devices.VFIO_USER_DRIVER}>"
-    children = _monitor(domain, "qom-list", path=_NAMED_DEVICES)
+    children = monitor(domain, "qom-list", path=_NAMED_DEVICES)
     return [child["name"] for child in children if child["type"] == kind and child["name"].startswith("vnpu-")]
 
 
-def _monitor(domain: Any, command: str, /, **arguments: object) -> Any:
+def monitor(domain: Any, command: str, /, **arguments: object) -> Any:
     import libvirt_qemu
 
     request = json.dumps({"execute": command, "arguments": arguments})

@@ -53,10 +53,10 @@ def make_empty_disks(manager: Manager, traveller: Traveller) -> None:
         vm_folder.hand_over(folder / name, owner)
 
 
-def commit(manager: Manager, uuid: str, starts: bool) -> None:
-    if (journey := journeys.find(manager.layout, uuid)) is None:
+def commit(manager: Manager, traveller: Traveller, starts: bool) -> None:
+    if journeys.of(manager.layout, traveller) is None:
         return
-    traveller = journey.traveller
+    uuid = traveller.vm.uuid
     with domains.using(manager.uri, uuid, "resume") as handle:
         if starts and traveller.is_live and handle.state()[0] == domains.bindings().VIR_DOMAIN_PAUSED:
             handle.resume()
@@ -67,10 +67,9 @@ def commit(manager: Manager, uuid: str, starts: bool) -> None:
         lifecycle.start_vm(manager, uuid)
 
 
-def abort(manager: Manager, uuid: str) -> None:
-    if (journey := journeys.find(manager.layout, uuid)) is None:
+def abort(manager: Manager, traveller: Traveller) -> None:
+    if journeys.of(manager.layout, traveller) is None:
         return
-    traveller = journey.traveller
     departure.let_go(manager, traveller)
     if traveller.folder is not None and traveller.is_copied:
         vm_folder.remove(traveller.folder)
@@ -80,7 +79,7 @@ def abort(manager: Manager, uuid: str) -> None:
 def _end(manager: Manager, traveller: Traveller) -> None:
     if traveller.sockets is not None:
         shutil.rmtree(traveller.sockets, ignore_errors=True)
-    journeys.file_of(manager.layout, traveller.vm.uuid).unlink()
+    journeys.file_of(manager.layout, traveller).unlink()
 
 
 def _check_files(traveller: Traveller) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -44,9 +44,11 @@ class Manager:
         uri: str | None = None,
         dry_run: bool = False,
         load_settings: Callable[[], Settings] = Settings,
+        options: Sequence[str] = (),
     ) -> None:
         """With `dry_run`, plans are returned and nothing on the machine is touched."""
         self.layout, self.uri, self.dry_run = layout, uri or machine.default_uri(), dry_run
+        self.options = options  # With `--state-dir`, they make a vnpu command see the same host.
         self.settings = functools.cache(load_settings)
         # This machine's libvirt says nothing of a host whose sysfs was captured, unless it is named.
         self._libvirt_applies = uri is not None or layout.sysfs == sysfs.LIVE

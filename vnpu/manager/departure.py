@@ -55,12 +55,13 @@ def traveller_of(manager: Manager, domain: Domain, is_live: bool, is_copied: boo
     if folder is not None:
         _check_disk(vm, folder, is_live, is_copied)
     spec = replace(vm.spec, slices=_slices_like(manager, vm), aliases={}, resources={})
+    trip = os.urandom(6).hex()
     return Traveller(
-        *(replace(vm, spec=spec), resource.origin, definition, folder, is_copied, is_live),
-        probe=folder and folder / _PROBE / os.urandom(8).hex(),
+        *(replace(vm, spec=spec), resource.origin, definition, folder, is_copied, is_live, trip),
+        probe=folder and folder / _PROBE / trip,
         shared_files=tuple(str(path) for path, _ in outside),
         empty_disks=tuple(_written_disks(definition)) if is_live and is_copied else (),
-        sockets=_SOCKETS / f"vnpu-migration-{os.urandom(6).hex()}" if is_live else None,
+        sockets=_SOCKETS / f"vnpu-migration-{trip}" if is_live else None,
     )
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from vnpu import planner
 from vnpu.drivers.served import PAUSE_TIMEOUT
-from vnpu.libvirt import domains, emulators, parked
+from vnpu.libvirt import domains, emulators, migration, parked
 from vnpu.libvirt.domxml import xml
 from vnpu.libvirt.guest_agent import Guest
 from vnpu.linux import signals
@@ -20,7 +20,7 @@ from vnpu.manager.core import Manager
 from vnpu.types.domain import Domain
 from vnpu.types.errors import NotReady, VnpuError
 from vnpu.types.plan import Plan
-from vnpu.types.records import Attachment, Slice, Vm, is_vm, name_of
+from vnpu.types.records import Slice, Vm, is_vm, name_of
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +44,16 @@ def move_slice(manager: Manager, name: str, card: str) -> Plan:
 def check_can_park(manager: Manager, domain: Domain, to_be: str) -> list[str]:
     """Returns the names of its vNPUs."""
     resource = lifecycle.resource_of(manager, domain)
-    devices = parked.edit_step(resource).config.devices if resource else ()
-    for device in (device for device in devices if not device.attachment.is_vnpu):
-        if not can_migrate(manager, device.attachment):
-            raise VnpuError(
-                f"The VM '{domain.name}' cannot be {to_be} while it runs: the driver of its slice '{device.slice}' "
-                "cannot save the device's state. Do that with it stopped, or detach the slice."
-            )
-    names = [device.slice for device in devices if device.attachment.is_vnpu]
+    if resource is None:
+        return []
+    step = parked.edit_step(resource)
+    for device in migration.unsaveable(step):
+        fix = "It can move only stopped: use --stop." if to_be == "migrated" else "Shut it down, or detach the slice."
+        raise VnpuError(
+            f"The VM '{domain.name}' cannot be {to_be} while it runs: the driver of its slice '{device.slice}' "
+            f"cannot save the device's state. {fix}"
+        )
+    names = [device.slice for device in parked.vnpus_of(step)]
     if names and domain.state != "running":
         raise VnpuError(f"The VM '{domain.name}' is {domain.state}, so it cannot let go of its vNPUs. Resume it first.")
     return names
@@ -89,12 +91,6 @@ def vnpus_unplugged(manager: Manager, domain: Domain, to_be: str, with_detours: 
     finally:
         with signals.deferred():
             waking.wake_parked(manager.layout, manager.ledger.resources().values())
-
-
-def can_migrate(manager: Manager, attachment: Attachment) -> bool:
-    """vfio-pci itself never can. Of a vendor's own VFIO driver only QEMU can tell, and it does so before it starts."""
-    functions = manager.topology.functions
-    return not any(at in functions and functions[at].driver == "vfio-pci" for at in attachment.functions)
 
 
 def _pause_programs(manager: Manager, vm: Vm, names: Sequence[str], *options: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from lxml import etree
 
-from vnpu.libvirt import domains, parked
+from vnpu.libvirt import disks, domains, parked
 from vnpu.libvirt.domxml import xml
 from vnpu.libvirt.domxml.editor import append
 from vnpu.manager import lifecycle, parking
@@ -17,6 +17,8 @@ from vnpu.types.domain import Domain
 from vnpu.types.errors import BadInput, NotFound, VnpuError
 from vnpu.types.frozen import frozen
 from vnpu.types.records import Vm, key_of
+
+_CLOSING = 1.0  # Seconds by which QEMU's last write to a disk may follow the save.
 
 
 @frozen
@@ -49,7 +51,7 @@ def save(manager: Manager, name: str, path: Path | None) -> None:
             handle.managedSaveDefineXML(text, 0)
 
 
-def wake(manager: Manager, path: Path) -> str:
+def wake(manager: Manager, path: Path, force: bool = False) -> str:
     """Returns the VM's name."""
     domains.check_local(manager.uri)
     with domains.explained(f"read the saved VM in {path}"):
@@ -57,6 +59,14 @@ def wake(manager: Manager, path: Path) -> str:
     name, uuid = root.findtext("name") or "", root.findtext("uuid") or ""
     if domains.is_active(manager.uri, uuid):
         raise VnpuError(f"The VM '{name}' is running. Destroy it first, if its state is to be that of {path}.")
+    written = [disk for disk in root.findall("devices/disk") if disk.find("readonly") is None and not force]
+    for disk in disks.named_by(manager.uri, [source for own in written for source in own.findall("source")]):
+        with contextlib.suppress(OSError):  # libvirt says so, if it cannot open the disk either.
+            if disk.is_file() and disk.stat().st_mtime > path.stat().st_mtime + _CLOSING:
+                raise VnpuError(
+                    f"{disk} has changed since the VM '{name}' was saved, and waking it would corrupt that disk. "
+                    "Use `vnpu start`. If you have put the disk back as it was, add --force."
+                )
     if not manager.dry_run:
         _restore_slices(manager, uuid)
         with domains.explained(f"wake '{name}'"):

@@ -38,7 +38,7 @@ class Target(NamedTuple):
         return given + ["--settings", str(self.settings_file.absolute())] * is_own
 
     def manager(self, dry_run: bool = False, recover: bool = True) -> Manager:
-        manager = Manager(self.layout, self.named_uri, dry_run or self.is_report, self.settings)
+        manager = Manager(self.layout, self.named_uri, dry_run or self.is_report, self.settings, self.options)
         if recover:
             manager.recover()
         return manager

@@ -37,7 +37,7 @@ def wake_parked(layout: Layout, resources: Iterable[Resource]) -> None:
             continue
         if not parked.vnpus_of(parked.edit_step(resource)):
             continue
-        if (journey := journeys.find(layout, vm.uuid)) and journey.destination is None:
+        if (journey := journeys.binding(layout, vm.uuid)) and journey.destination is None:
             continue  # It may yet stay where it was.
         try:
             if (domain := domains.find(vm.uri, vm.uuid)) is not None and parked.stage_of(domain):

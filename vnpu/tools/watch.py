@@ -1,8 +1,9 @@
-"""What `vnpu watch` does: follow the cards, raise alerts, and keep Placement up to date."""
+"""What `vnpu watch` does: follow the cards, raise alerts, settle moves, and keep Placement up to date."""
 
 import logging
 from collections.abc import Callable
 
+from vnpu.fleet import migration
 from vnpu.fleet.publish import keep_published
 from vnpu.libvirt import domains
 from vnpu.manager.target import Target
@@ -17,6 +18,7 @@ def follow(target: Target, interval: float, tell: Callable[[SliceEvent], None]) 
     for appeared in events(interval):
         try:
             with target.session() as manager:
+                migration.settle_all(manager)
                 watcher.look(manager, appeared)
                 alerter.look(manager)
                 keep_published(manager)

@@ -17,6 +17,7 @@ class Traveller:
     folder: Path | None  # It has the same path on both hosts. Someone else's domain has none.
     is_copied: bool
     is_live: bool
+    trip: str  # Tells this move from any other of the same VM.
     probe: Path | None = None  # A file of the source's, which the destination sees if they share that folder.
     shared_files: tuple[str, ...] = ()  # The others that it needs there.
     empty_disks: tuple[tuple[str, str, int], ...] = ()  # To make for a live copy: each one's name, format and size.
@@ -36,4 +37,7 @@ class Journey:
     traveller: Traveller
     destination: str | None = None  # None on the destination itself.
     was_running: bool = False
+    is_stopping: bool = False  # Its guest has been told to shut down, and may not be done.
     is_committed: bool = False
+    is_given_up: bool = False  # The VM is at home again, and only the destination is yet to be told.
+    tried_at: float = 0.0  # When settling it last failed.

@@ -18,12 +18,16 @@ options:
     required: true
   state:
     description:
-      - V(saved) has libvirt keep its memory, and V(running) resumes from that.
+      - V(saved) has libvirt keep its memory, or writes that to O(file). V(running) resumes from there.
+      - V(reset) presses its reset button, and so always changes it.
       - V(moved) sends it to the O(destination). A VM that is not on this host counts as moved.
       - V(present) only makes it, by O(clone_of) or O(renamed_from).
     type: str
-    choices: [present, running, paused, saved, moved]
+    choices: [present, running, paused, saved, reset, moved]
     default: present
+  file:
+    description: Where its memory is saved, and from where a VM that is shut off is woken.
+    type: path
   clone_of:
     description: If there is no such VM, make it as a copy of this one, which must be shut off.
     type: str
@@ -65,10 +69,16 @@ COMMANDS = {
     "running": {"shut off": ["start"], "paused": ["resume"]},
     "paused": {"shut off": ["start", "suspend"], "running": ["suspend"]},
     "saved": {"paused": ["resume", "managedsave"], "running": ["managedsave"]},
+    "reset": {"shut off": ["start"], "paused": ["resume", "reset"], "running": ["reset"]},
 }
 OPTIONS = {
     "name": {"type": "str", "required": True},
-    "state": {"type": "str", "choices": ["present", "running", "paused", "saved", "moved"], "default": "present"},
+    "state": {
+        "type": "str",
+        "default": "present",
+        "choices": ["present", "running", "paused", "saved", "reset", "moved"],
+    },
+    "file": {"type": "path"},
     "live": {"type": "bool", "default": True},
     "copy_storage": {"type": "bool", "default": False},
     **{key: {"type": "str"} for key in ("clone_of", "renamed_from", "destination")},
@@ -83,6 +93,7 @@ def main() -> None:
         required_if=[("state", "moved", ["destination"])],
     )
     vnpu, params, reports = Vnpu(module), module.params, []
+    file = params["file"]
     name, state, former = params["name"], params["state"], params["clone_of"] or params["renamed_from"]
     found = vnpu.ask("domstate", subject=name, tolerated=[NOT_FOUND] if former or state == "moved" else [])
     if state == "moved":
@@ -92,7 +103,9 @@ def main() -> None:
         reports.append(vnpu.change("clone" if params["clone_of"] else "domrename", subject=(former, name)))
     for command in COMMANDS.get(state, {}).get(found["state"] if found else "shut off", []):
         if not (module.check_mode and reports):  # The next cannot be planned before the last is done.
-            reports.append(vnpu.change(command, subject=name))
+            by_file = {"managedsave": ("save", name, file), "start": ("wake", file)} if file else {}
+            own, *subject = by_file.get(command, (command, name))
+            reports.append(vnpu.change(own, subject=subject))
     finish(module, *reports)
 
 

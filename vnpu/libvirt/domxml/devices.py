@@ -1,12 +1,13 @@
 """The devices through which a domain holds its slices."""
 
+import copy
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from lxml import etree
 
 from vnpu.libvirt.domxml import facts, qemu_devices
-from vnpu.libvirt.domxml.editor import Editor, append
+from vnpu.libvirt.domxml.editor import Editor, append, detach
 from vnpu.libvirt.domxml.pci_bus import PciBus, append_address
 from vnpu.libvirt.domxml.xml import VNPU, Element
 from vnpu.types.domain import Device
@@ -26,13 +27,31 @@ def marked_in(root: Element) -> list[Unit]:
     return [Unit(element.get("kind", ""), tuple(element.get("members", "").split())) for element in found]
 
 
+def members_of(device: Device) -> tuple[str, ...]:
+    return device.attachment.functions if device.attachment.kind == "pci" else (device.slot,)
+
+
+def keep_places(old_root: Element, old: Iterable[Device], root: Element, new: Iterable[Device]) -> None:
+    """A running guest must find another host's devices where, and in the order in which, it had those of this one."""
+    own = {device.slice: members_of(device) for device in old}
+    successors = {was: now for device in new for was, now in zip(own[device.slice], members_of(device), strict=False)}
+    elements = facts.hostdevs(root) | facts.mdevs(root)
+    members = {element: member for member, element in (facts.hostdevs(old_root) | facts.mdevs(old_root)).items()}
+    for element in old_root.findall("devices/hostdev"):
+        if (member := members.get(element, "")) not in successors:
+            continue
+        successor, kept = elements[successors[member]], copy.deepcopy(element)
+        kept.replace(kept.findall("source")[0], successor.findall("source")[0])
+        detach(successor)
+        root.findall("devices")[0].append(kept)
+
+
 def wanted(root: Element, devices: Iterable[Device], ours: Iterable[Unit]) -> dict[Unit, Device]:
     """A function that the user put into the domain is theirs, and is neither added nor removed."""
     theirs = set(facts.hostdevs(root)) - {member for unit in ours for member in unit.members}
     slots: dict[str, tuple[Device, set[str]]] = {}
     for device in devices:
-        members = set(device.attachment.functions) - theirs if device.attachment.kind == "pci" else {device.slot}
-        slots.setdefault(device.slot, (device, set()))[1].update(members)
+        slots.setdefault(device.slot, (device, set()))[1].update(set(members_of(device)) - theirs)
     return {
         Unit(device.attachment.kind, tuple(sorted(members))): device for device, members in slots.values() if members
     }

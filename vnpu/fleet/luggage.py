@@ -1,0 +1,62 @@
+"""Carrying a VM's files and its migration to another host, all through SSH."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from vnpu.fleet import remote
+from vnpu.libvirt import domains, migration
+from vnpu.linux import kernel, tools
+from vnpu.manager.core import Manager
+from vnpu.types.errors import NotReady
+from vnpu.types.journeys import Welcome
+
+_TUNNEL_TIMEOUT = 60
+
+
+def copy(destination: str, paths: list[Path]) -> None:
+    """By tar, which keeps holes and owners. A file that both hosts share is left alone, since it is as new."""
+    if not paths:
+        return
+    pack = [
+        tools.require("tar"),
+        "--create",
+        "--sparse",
+        "--format=posix",
+        "--directory=/",
+        "--",
+        *(str(path)[1:] for path in paths),
+    ]
+    unpack = "tar --extract --keep-newer-files --warning=none --directory=/ && sync"
+    with subprocess.Popen(pack, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as tar:
+        assert tar.stdout and tar.stderr
+        sent = subprocess.run([*remote.ssh_command(destination)[0], unpack], stdin=tar.stdout, capture_output=True)
+        tar.stdout.close()
+        said = (sent.stderr + tar.stderr.read()).decode(errors="replace")
+    if sent.returncode or tar.returncode:
+        raise NotReady(f"Its files could not be copied to {destination}: {tools.last_lines(said, 2)}")
+
+
+@contextlib.contextmanager
+def tunnel(manager: Manager, destination: str, folder: Path, welcome: Welcome) -> Iterator[None]:
+    """It ends when its input does, and so with this command, however that ends."""
+    folder.mkdir(0o710)
+    os.chown(folder, -1, domains.observe(manager.uri).qemu_user[1])  # QEMU connects to that of the disks.
+    ends = {migration.LIBVIRT: welcome.libvirt_socket} | {
+        name: str(folder / name) for name in (migration.MEMORY, migration.DISKS)
+    }
+    forwards = [f"-L{folder / name}:{there}" for name, there in ends.items()]
+    options = ["-oStreamLocalBindMask=0111", "-oExitOnForwardFailure=yes", "-oControlPath=none", *forwards]
+    command = [*remote.ssh_command(destination, options)[0], "cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as ssh:
+        try:
+            if not kernel.wait_until(lambda: all((folder / name).exists() for name in ends), _TUNNEL_TIMEOUT):
+                raise NotReady(
+                    f"SSH does not forward sockets to {destination}. Allow that with AllowStreamLocalForwarding."
+                )
+            (folder / migration.LIBVIRT).chmod(0o600)
+            yield
+        finally:
+            ssh.terminate()
