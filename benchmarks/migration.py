@@ -115,10 +115,6 @@ def _longest_gap(source: Any, destination: Any, *command: str) -> tuple[float, f
         if time.monotonic() > ticks[-1] + 300:
             raise SystemExit(f"The guest's program makes no calls on {destination.name}.")
         look()
-    print(
-        [(round(a - started, 1), round(b - a, 2)) for a, b in itertools.pairwise(ticks) if b - a > 0.25],
-        ended - started,
-    )
     return max(later - earlier for earlier, later in itertools.pairwise(ticks)), ended - started
 
 

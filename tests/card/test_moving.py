@@ -12,14 +12,13 @@ import pytest
 
 from tests.support import crash_matrix, models
 from tests.support.machine import CARD_CPU, eventually
-from tests.support.models import NEGATE, assert_works, parsed
+from tests.support.models import ADD, NEGATE, assert_works
 from tests.support.tenant import RawClient
 from vnpu.drivers import served
 from vnpu.manager import Manager, parking
 from vnpu.runtime import NotReady
 
 OTHER_CPU = min(os.sched_getaffinity(0) - {CARD_CPU})
-COUNT = parsed("g (float[n] x, float[1] step) => (float[n] y) { y = Add(x, step) }")
 
 
 @pytest.fixture
@@ -37,7 +36,7 @@ def assert_is_on(host, card):
 
 
 def test_no_call_fails_and_no_tensor_is_lost(cards):
-    session, idle, is_done = cards.session("a", COUNT), cards.session("a", NEGATE), threading.Event()
+    session, idle, is_done = cards.session("a", ADD), cards.session("a", NEGATE), threading.Event()
     kept_by_idle = idle.upload(np.float32([5]))
 
     def count(keep):

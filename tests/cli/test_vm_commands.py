@@ -55,6 +55,15 @@ def test_dominfo_and_autostart(rig, vm):
         rig.run("dominfo", "vm-b")
 
 
+def test_domifaddr_has_what_virsh_has(rig):
+    domain = rig.domain("vm", "<interface type='network'><source network='default'/></interface>")
+    domain.create()
+    ((name, interface),) = domain.interfaceAddresses(libvirt.VIR_DOMAIN_INTERFACE_ADDRESSES_SRC_LEASE).items()
+    address = "{addr}/{prefix}".format(**interface["addrs"][0])
+    expected = {"name": name, "mac": interface["hwaddr"], "protocol": "ipv4", "address": address}
+    assert rig.json("domifaddr", "vm") == [expected]
+
+
 def test_reboot_needs_a_running_vm(rig):
     domain = domains.connection(URI).defineXML(
         "<domain type='test'><name>vm</name><memory>65536</memory><os><type>hvm</type></os>"

@@ -9,15 +9,23 @@ import pytest
 import yaml
 
 from tests.support import new_libvirt, workloads
+from tests.support.ansible_runs import VNPU, Ansible, task, thrice
 from tests.support.hosts import two_hosts
-from tests.support.machine import CHECKOUT, eventually
+from tests.support.machine import eventually
 
 pytestmark = pytest.mark.migration
+THEIRS = """<domain type='qemu'><name>theirs</name><memory unit='MiB'>512</memory><features><acpi/></features>
+<os><type arch='x86_64' machine='q35'>hvm</type>
+<kernel>{images.kernel}</kernel><initrd>{images.initrd}</initrd><cmdline>{images.cmdline}</cmdline></os><devices>
+<disk type='file'><driver name='qemu' type='qcow2'/><source file='{disk}'/><target dev='vda' bus='virtio'/></disk>
+<channel type='unix'><target type='virtio' name='org.qemu.guest_agent.0'/></channel><serial type='pty'/>
+</devices></domain>"""
 
 
 @pytest.fixture(scope="module")
 def both(request):
-    with two_hosts(new_libvirt.command() if getattr(request, "param", "") == "new" else "libvirtd") as hosts:
+    kind = getattr(request, "param", "own")
+    with two_hosts("libvirtd" if kind == "own" else new_libvirt.command(), kind == "shared") as hosts:
         yield hosts
 
 
@@ -49,12 +57,32 @@ def on_disks(host, *commands):
         host.call("qemu-io", "--force-share", "--read-only", *commands, row["source"])
 
 
-def lines_after_one_more(host):
+def busy_guest(host, images, slices=("a",), **keys):
+    if not (host.folder / "job").exists():
+        workloads.write_job(host.folder / "job")
+    containers = [workloads.container(images, f"on-{name}", "tally.py", {"from": name, "share": 50}) for name in slices]
+    wanted = [{"name": name, "share": 40} for name in slices]
+    apply(host, workloads.vm(images, "vm", slices=wanted, containers=containers, **keys))
+    assert_at_work(host, slices)
+
+
+def assert_counts_on(host, name="a"):
     def lines():
-        return host.run("container-logs", "steady").stdout.splitlines()
+        printed = host.run("container-logs", f"on-{name}")
+        return (printed.stdout + printed.stderr).splitlines()
 
     count = len(lines())
-    return eventually(lambda: (now := lines())[count:] and now, 180)
+    now = eventually(lambda: (now := lines())[count:] and now, 180)
+    assert now == [f"ok {number}" for number in range(len(now))]
+
+
+def assert_at_work(host, slices=("a",)):
+    """On its vNPUs, with nothing left of a migration."""
+    domain = host.call("virsh", "dumpxml", "vm").stdout
+    assert "detour" not in domain and "parked" not in domain
+    for name in slices:
+        assert_counts_on(host, name)
+        assert host.json("slice-info", name)["guest_slices"][0]["usage"]["sessions"] == 1
 
 
 def home_of(hosts):
@@ -101,25 +129,150 @@ def test_a_host_that_has_no_room_or_is_cut_off_refuses_and_drain_says_so(hosts):
     assert home_of(hosts) is beta
 
 
-@pytest.mark.parametrize("how", [[], ["--live"]], ids=["stopped", "live"])
-def test_kill_9_at_each_step_leaves_it_on_one_host(hosts, how):
-    alpha, beta = hosts
-    small_vm(alpha, **({"start": True, "slices": []} if how else {}))
-    homes = []
-    for point in itertools.count():
-        crash = (
-            f"cd {CHECKOUT}; exec {sys.executable} -m tests.support.crash {point} migrate vm {beta.uri} --copy-storage"
-        )
-        done = alpha.sh(" ".join([crash, *how]), status=None)
-        assert done.returncode in (0, -signal.SIGKILL, 128 + signal.SIGKILL), done.stderr
-        alpha.run("list")
-        homes.append(home_of(hosts).name)
-        assert home_of(hosts).json("dominfo", "vm")["state"] == ("running" if how else "shut off")
-        if done.returncode == 0:
+def runs_on(hosts):
+    return [host for host in hosts if host.call("virsh", "list", "--name", "--state-running").stdout.split()]
+
+
+def killed_at_each_step(hosts, *how, step=1):
+    """Yields the host that has the VM after each. Nothing is run to settle the move."""
+    moves = []
+    for point in itertools.count(step=step):
+        source, there = sorted(hosts, key=lambda host: not host.vm_files())
+        status = source.crash(point, "migrate", "vm", there.uri, "--copy-storage", *how)
+        assert status in (0, -signal.SIGKILL, 128 + signal.SIGKILL)
+        source.settle()
+        moves.append(home_of(hosts) is there)
+        yield home_of(hosts)
+        if status == 0:
             break
-        if homes[-1] == "beta":
-            beta.run("migrate", "vm", alpha.uri, "--copy-storage", *how)
-    assert homes == sorted(homes) and homes.count("alpha") > 2 and homes.count("beta") > 2
+    assert moves == sorted(moves) and min(moves.count(False), moves.count(True)) > 2
+
+
+def test_kill_9_at_each_step_leaves_a_stopped_vm_on_one_host(hosts):
+    small_vm(hosts[0])
+    for home in killed_at_each_step(hosts):
+        assert (runs_on(hosts), home.names("slice-list")) == ([], ["a"])
+        home.call("qemu-io", "-c", "read -P 1 0 1M", home.json("domblklist", "vm")[0]["source"])
+
+
+def test_kill_9_at_each_step_leaves_a_guest_at_work_on_one_host(hosts, images):
+    busy_guest(hosts[0], images)
+    for home in killed_at_each_step(hosts, "--live", step=2):  # What follows one step comes before the next.
+        assert runs_on(hosts) == [home]
+        assert_at_work(home)
+
+
+def test_a_cut_link_at_each_step_never_has_it_run_on_both_hosts(hosts):
+    small_vm(hosts[0], start=True, slices=[])
+    statuses = []
+    for point in itertools.count(step=2):
+        (source,) = runs_on(hosts)
+        there, mark = hosts[source is hosts[0]], source.home / "cut"
+        mark.unlink(missing_ok=True)
+        cut = f"ip link set eth0 down; touch {mark}"
+        statuses.append(source.crash(point, "migrate", "vm", there.uri, "--copy-storage", "--live", instead=cut))
+        running = runs_on(hosts)
+        source.sh("ip link set eth0 up")
+        source.run("migrate", "none", there.uri, status=3)  # It tries that host again at once.
+        source.settle()
+        assert runs_on(hosts) == [home_of(hosts)]
+        # Cut off just after the source has stored that it has gone, it is paused there until the link is back.
+        assert running == runs_on(hosts) or (running, runs_on(hosts)) == ([], [there])
+        if not mark.exists():
+            break
+    assert statuses[0] == 5 and statuses[-1] == 0
+
+
+@pytest.mark.parametrize("mishap", ["kill", "cut"])
+def test_programs_work_while_memory_is_copied_and_after_that_is_broken_off(hosts, images, mishap):
+    alpha, beta = hosts
+    busy_guest(alpha, images)
+    alpha.call("virsh", "migrate-setspeed", "vm", 2)
+    script = f"echo $$; exec vnpu migrate vm {beta.uri} --live --copy-storage"
+    with alpha.start("sh", "-c", script) as command:
+        pid = command.stdout.readline().strip()
+        eventually(lambda: "Memory processed" in alpha.call("virsh", "domjobinfo", "vm").stdout, 180)
+        assert_counts_on(alpha)
+        assert "<shmem" not in alpha.call("virsh", "dumpxml", "vm").stdout
+        assert "is moving" in alpha.run("suspend", "vm", status=5).stderr
+        alpha.sh(f"kill -9 {pid}") if mishap == "kill" else beta.plug(False)
+        errors = command.communicate()[1]
+    if mishap == "cut":  # It is free again, though the other host has not been told.
+        assert "stays here" in errors
+        assert_at_work(alpha)
+        assert alpha.json("suspend", "vm")["changed"] and alpha.json("resume", "vm")["changed"]
+        beta.plug(True)
+    alpha.settle()
+    assert runs_on(hosts) == [home_of(hosts)] == [alpha]
+    assert_at_work(alpha)
+
+
+def test_a_guest_that_is_stopped_for_the_move_starts_there_and_its_clone_works_too(hosts, images):
+    alpha, beta = hosts
+    busy_guest(alpha, images)
+    assert "Add --live, or --stop" in alpha.run("migrate", "vm", beta.uri, "--copy-storage", status=2).stderr
+    alpha.run("migrate", "vm", beta.uri, "--stop", "--copy-storage")
+    assert runs_on(hosts) == [home_of(hosts)] == [beta]
+    eventually(lambda: beta.json("slice-info", "a")["guest_slices"][0]["usage"]["sessions"], 120)
+    beta.run("shutdown", "vm")
+    eventually(lambda: not runs_on(hosts), 180)
+    beta.run("clone", "vm", "copy")
+    beta.run("start", "copy")
+    eventually(lambda: beta.json("slice-info", "copy-a")["guest_slices"][0]["usage"]["sessions"], 120)
+
+
+@pytest.mark.parametrize("both", ["shared"], indirect=True)
+def test_on_shared_storage_nothing_is_copied_or_removed(hosts):
+    alpha, beta = hosts
+    small_vm(alpha, start=True, slices=[])
+    disks = [row["source"] for row in alpha.json("domblklist", "vm")]
+    inodes = alpha.call("stat", "--format=%i", *disks).stdout
+    assert (
+        "Leave out --copy-storage" in alpha.run("migrate", "vm", beta.uri, "--live", "--copy-storage", status=2).stderr
+    )
+    for source, destination in (hosts, hosts[::-1]):
+        source.run("migrate", "vm", destination.uri, "--live")
+        assert (runs_on(hosts), source.names("list", "--all"), source.json("storage-list")) == ([destination], [], [])
+    alpha.run("destroy", "vm")
+    alpha.run("migrate", "vm", beta.uri)
+    beta.run("start", "vm")
+    assert beta.call("stat", "--format=%i", *disks).stdout == inodes
+
+
+@pytest.mark.parametrize("both", ["shared"], indirect=True)
+def test_someone_elses_domain_moves_live_with_the_slice_that_it_was_lent(hosts, images):
+    alpha, disk = hosts[0], "/var/lib/libvirt/images/theirs.qcow2"
+    alpha.call("qemu-img", "convert", "-O", "qcow2", images.image, disk)
+    alpha.call("virsh", "define", "/dev/stdin", input=THEIRS.format(images=images, disk=disk))
+    alpha.run("slice-create", "a", "--share", 40)
+    alpha.run("attach-slice", "theirs", "a")
+    alpha.run("start", "theirs")
+    eventually(lambda: alpha.run("guest-exec", "theirs", "--", "touch", "/run/then", status=None).returncode == 0, 180)
+    for source, destination in (hosts, hosts[::-1]):
+        source.run("migrate", "theirs", destination.uri, "--live")
+        assert (runs_on(hosts), source.names("list", "--all"), source.names("slice-list")) == ([destination], [], [])
+        assert destination.json("slice-info", "a")["owner"] == "vm/theirs"
+        eventually(lambda: "1af4:1110" in destination.run("guest-exec", "theirs", "--", "lspci", "-n").stdout)  # noqa: B023
+        destination.run("guest-exec", "theirs", "--", "test", "-e", "/run/then")
+    alpha.run("destroy", "theirs")
+    alpha.run("undefine", "theirs")
+    alpha.call("rm", disk)
+
+
+def test_ansible_and_the_api_drain_a_host(hosts, tmp_path):
+    alpha, beta = hosts
+    small_vm(alpha)
+    ansible, options = Ansible(tmp_path), {"executable": str(VNPU)}
+    tasks = [
+        task("drain", destinations=[beta.uri], **options),
+        *thrice("drain", destinations=[beta.uri], copy_storage=True, **options),
+    ]
+    play = {"ignore_errors": True, "environment": alpha.environment, "tasks": tasks}
+    refused, *outcomes = ansible.play(play, inside=alpha.entrance)
+    assert "'vm' stays: beta: It does not share" in refused["msg"]
+    assert [outcome["changed"] for outcome in outcomes] == [True, True, False] and home_of(hosts) is beta
+    program = f"from vnpu.api import Host; print(Host().drain({alpha.uri!r}, copy_storage=True)[0].destination)"
+    assert beta.call(sys.executable, "-c", program).stdout == f"{alpha.uri}\n" and home_of(hosts) is alpha
 
 
 def test_a_libvirt_that_is_too_old_for_its_qemu_is_found_first(hosts):
@@ -135,15 +288,14 @@ def test_a_libvirt_that_is_too_old_for_its_qemu_is_found_first(hosts):
 @pytest.mark.parametrize(("transport", "both"), [("ivshmem", "own"), ("vfio-user", "new")], indirect=["both"])
 def test_a_container_checks_each_result_while_its_vm_goes_there_and_back(hosts, images, transport):
     alpha = hosts[0]
-    workloads.write_job(alpha.folder / "job")
-    steady = workloads.container(images, "steady", "steady.py", {"from": "a", "share": 50})
-    vm = workloads.vm(images, "vm", slices=[{"name": "a", "share": 40}], containers=[steady], transport=transport)
-    apply(alpha, vm | ({"emulator": alpha.run("private-qemu").stdout.strip()} if transport == "vfio-user" else {}))
+    emulator = {"emulator": alpha.run("private-qemu").stdout.strip()} if transport == "vfio-user" else {}
+    busy_guest(alpha, images, ("a", "b"), transport=transport, **emulator)
     for source, destination in [hosts, hosts[::-1]] * 5:
-        source.run("migrate", "vm", destination.uri, "--live", "--copy-storage")
-        assert home_of(hosts) is destination
-        lines = lines_after_one_more(destination)
-        assert lines == [f"ok {number}" for number in range(len(lines))]
-        assert destination.json("slice-info", "a")["guest_slices"][0]["usage"]["sessions"] == 1
-    card = json.loads(destination.run("guest-exec", "vm", "--", "vnpu", "card-info", "a", "--json").stdout)
+        assert "will wait" not in source.run("migrate", "vm", destination.uri, "--live", "--copy-storage").stderr
+        assert runs_on(hosts) == [home_of(hosts)] == [destination]
+        assert_at_work(destination, ("a", "b"))
+    for command in (["managedsave"], ["start"], ["snapshot-create", "then"], ["snapshot-revert", "then"]):
+        alpha.run(command[0], "vm", *command[1:])
+    assert_at_work(alpha, ("a", "b"))
+    card = json.loads(alpha.run("guest-exec", "vm", "--", "vnpu", "card-info", "a", "--json").stdout)
     assert (card["transport"], card["dma"]) == (transport, transport == "vfio-user")

@@ -1,5 +1,6 @@
 """Two hosts and a desk, with a real Placement. The servers are real VMs with nothing to boot."""
 
+import itertools
 import json
 import sys
 
@@ -119,6 +120,22 @@ def test_a_server_that_migrates_takes_its_claims_along(fleet):
         fleet.desk.run("server-migrate", "mover", "--copy-storage")
         assert fleet.servers() == {"mover": away}
         fleet.assert_agrees_with_ledgers()
+
+
+@pytest.mark.timeout(900)
+def test_placement_agrees_wherever_a_migration_is_killed(fleet):
+    fleet.desk.run(*CREATE, "half", "mover")
+    for host in fleet.hosts:
+        host.run("destroy", "mover", status=None)
+    moves = []
+    for point in itertools.count(step=2):
+        source, there = sorted(fleet.hosts, key=lambda host: not host.vm_files())
+        if source.crash(point, "migrate", "mover", there.uri, "--copy-storage") == 0:
+            break
+        source.settle()
+        moves.append(fleet.servers() == {"mover": there.uri})
+        fleet.assert_agrees_with_ledgers()
+    assert moves == sorted(moves) and set(moves) == {False, True}
 
 
 def flavor_on(host):

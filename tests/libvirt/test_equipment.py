@@ -2,12 +2,13 @@
 
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 from lxml import etree
 
-from tests.support.machine import card_spec
+from tests.support.machine import card_spec, eventually
 from vnpu.api import Host
 from vnpu.linux.machine import default_uri
 
@@ -183,16 +184,64 @@ def test_the_api_copies_renames_pauses_and_saves(host):
     assert virsh("snapshot-list", name, "--name").strip() == ""
 
 
-def test_a_copy_by_other_means_is_mended(host, original):
-    copy = domain(host)
-    copy.find("name").text = f"{NAME}-copy"
-    copy.remove(copy.find("uuid"))
-    (host.folder / "copy.xml").write_bytes(etree.tostring(copy))
-    virsh("define", host.folder / "copy.xml")
+def test_a_vm_is_not_woken_onto_a_disk_that_has_changed(host):
+    apply(host, disks=[{"name": "d", "size": "1MiB"}], start=True)
+    file = host.folder / "state.saved"
+    host.run("save", NAME, file)
+    time.sleep(1.1)
+    subprocess.run(["qemu-io", "-c", "write -q 0 4k", host.json("domblklist", NAME)[0]["source"]], check=True)
+    assert "has changed since" in host.run("wake", file, status=1).stderr
+    assert virsh("domstate", NAME).strip() == "shut off"
+    host.run("wake", file, "--force")
+    assert virsh("domstate", NAME).strip() == "running"
+
+
+def test_the_daily_commands_of_virsh(host):
+    apply(host, start=True, disks=[{"name": "d", "size": "1MiB"}])
+    api = Host(state_dir=host.layout.state)
+    assert (api.state(NAME), [disk.target for disk in api.disks(NAME)], api.addresses(NAME)) == ("running", ["vdd"], [])
+    watch = ["virsh", "-c", default_uri(), "event", NAME, "reboot", "--timeout", "60"]
+    with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True) as events:
+        eventually(lambda: host.run("reset", NAME) and events.poll() is not None)
+        assert "event 'reboot'" in events.stdout.read()
+    (editor := host.folder / "editor").write_text("#!/bin/sh\nsed -i 's|</name>|&<title>mine</title>|' \"$1\"\n")
+    editor.chmod(0o755)
+    subprocess.run([*host.command, "edit", NAME], env=os.environ | {"VISUAL": str(editor)}, check=True)
+    assert domain(host).findtext("title") == "mine"
+    assert "`virsh domjobinfo` works" in host.run("domjobinfo", NAME, status=2).stderr
+
+
+def test_a_copy_that_virt_clone_made_is_mended(host, original):
+    copy = f"{NAME}-copy"
+    subprocess.run(["virt-clone", "--connect", default_uri(), "-o", NAME, "-n", copy, "--auto-clone"], check=True)
     try:
-        assert "stale-slice" in host.run("check", f"{NAME}-copy", status=1).stdout
-        host.run("check", f"{NAME}-copy", "--fix")
-        assert domain(host, f"{NAME}-copy").xpath("devices/shmem | metadata/*/*[@card]") == []
+        assert "stale-slice" in host.run("check", copy, status=1).stdout
+        host.run("check", copy, "--fix")
+        assert domain(host, copy).xpath("devices/shmem | metadata/*/*[@card]") == []
         assert host.json("slice-info", "a")["owner"] == f"vm/{NAME}"
     finally:
-        virsh("undefine", f"{NAME}-copy", "--keep-nvram")
+        files = domain(host, copy).xpath("devices/disk[not(readonly)]/source/@file")
+        virsh("undefine", copy, "--nvram")
+        for file in files:
+            os.unlink(file)
+
+
+@pytest.mark.parametrize("then", ["without", "with"])
+def test_a_reverted_vm_gets_the_slices_that_it_has_now(host, then):
+    host.card(a=(10, "64MiB"))
+    apply(host, disks=[{"name": "d", "size": "1MiB"}])
+    first, second = ("detach-slice", "attach-slice")[:: 1 if then == "without" else -1]
+    host.run(first, NAME, "a", status=None)
+    virsh("snapshot-create-as", NAME, "then")
+    host.run(second, NAME, "a")
+    for is_by_virsh in (True, False):
+        if is_by_virsh:
+            virsh("snapshot-revert", NAME, "then")
+            host.run("check", NAME, status=1)
+            host.run("check", NAME, "--fix")
+        else:
+            host.run("snapshot-revert", NAME, "then")
+        assert len(domain(host).findall("devices/shmem")) == (then == "without")
+        assert host.json("slice-info", "a")["owner"] == (f"vm/{NAME}" if then == "without" else None)
+        host.run("check", NAME)
+    host.run("snapshot-delete", NAME, "then")

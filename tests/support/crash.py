@@ -4,12 +4,13 @@ Usage: python -m tests.support.crash POINT ARGUMENTS...
 
 Boundaries are counted from 0: before and after each step's do or undo, after the commit, and around each
 step of a migration.
-The command exits normally if it has fewer.
+The command exits normally if it has fewer. With INSTEAD in its environment, it runs that in a shell there, and goes on.
 """
 
 import itertools
 import os
 import signal
+import subprocess
 import sys
 import threading
 
@@ -24,7 +25,11 @@ point, passed = int(sys.argv[1]), itertools.count()
 
 
 def boundary():
-    if next(passed) == point:
+    if next(passed) != point:
+        return
+    if "INSTEAD" in os.environ:
+        subprocess.run(os.environ["INSTEAD"], shell=True, check=True)
+    else:
         os.kill(os.getpid(), signal.SIGKILL)
 
 

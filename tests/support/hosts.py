@@ -13,10 +13,11 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.machine import CARD_CPU, eventually
+from tests.support.machine import CARD_CPU, CHECKOUT, eventually
 
 PATH = f"{sys.prefix}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 ADDRESSES = {name: f"192.0.2.{number}" for number, name in enumerate(("desk", "alpha", "beta", "gamma"), 1)}
+_IMAGES = "/var/lib/libvirt/images"
 _NAMESPACES = ("--mount", "--uts", "--net")
 # Process 1 of a host. Nothing that it mounts or writes is seen by the machine that runs the tests.
 _BOOT = """
@@ -103,10 +104,13 @@ class Host:
     def configure(self, **settings):
         (self.folder / "settings.yaml").write_text(yaml.safe_dump(settings))
 
+    @property
+    def entrance(self):
+        return ["nsenter", f"--target={self._init}", *_NAMESPACES, "--pid", f"--wdns={self.home}"]
+
     def start(self, *command, **options):
-        enter = ["nsenter", f"--target={self._init}", *_NAMESPACES, "--pid", f"--wdns={self.home}"]
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        return subprocess.Popen([*enter, *map(str, command)], env=self.environment, text=True, **options)
+        return subprocess.Popen([*self.entrance, *map(str, command)], env=self.environment, text=True, **options)
 
     def call(self, *command, status=0, input=""):
         process = self.start(*command, stdin=subprocess.PIPE)
@@ -120,6 +124,15 @@ class Host:
 
     def run(self, *arguments, **options):
         return self.call("vnpu", *arguments, **options)
+
+    def crash(self, point, *arguments, instead=None):
+        """Run vnpu up to one of the boundaries in crash.py, and return its exit status."""
+        program = ["env", f"--chdir={CHECKOUT}", *[f"INSTEAD={instead}"] * bool(instead), sys.executable]
+        return self.call(*program, "-m", "tests.support.crash", point, *arguments, status=None).returncode
+
+    def settle(self):
+        """Wait until its moves are settled, with no help."""
+        eventually(lambda: not list(self.folder.glob("state/journey-*")), 180)
 
     def json(self, *arguments):
         return json.loads(self.run(*arguments, "--json").stdout)
@@ -163,11 +176,15 @@ def private_lan():
 
 
 @contextlib.contextmanager
-def two_hosts(libvirtd="libvirtd"):
-    """Each has a card, and can log in to the other."""
+def two_hosts(libvirtd="libvirtd", shares_storage=False):
+    """Each has a card, and can log in to the other. libvirt takes a folder as shared only from 10.10."""
     with private_lan() as lan:
         hosts = lan.host("alpha"), lan.host("beta")
         for host in hosts:
+            (host.home / ".ssh/config").write_text("ServerAliveInterval 2\nServerAliveCountMax 4\nConnectTimeout 5\n")
+            if shares_storage:
+                host.sh(f"mkdir -p {lan.folder}/shared {_IMAGES} && mount --bind {lan.folder}/shared {_IMAGES}")
+                host.sh(f"echo 'shared_filesystems = [\"{_IMAGES}\"]' >> /etc/libvirt/qemu.conf")
             host.start_libvirt(libvirtd)
             host.start_sshd()
             host.run("card-create", f"{host.name}0", "--cpus", CARD_CPU, "--memory", "1GiB")

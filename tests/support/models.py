@@ -92,6 +92,7 @@ def rounds_for(seconds):
 
 
 NEGATE = single("Neg")
+ADD = parsed("g (float[n] x, float[1] step) => (float[n] y) { y = Add(x, step) }")
 
 
 def assert_works(session):

@@ -41,6 +41,18 @@ for n in itertools.count():
         print("failed", n, repr(error), flush=True)
     time.sleep(0.5)
 """,
+    # Never rests. It counts in a tensor that stays on the slice, and checks each result. An error ends it.
+    "tally.py": """
+import itertools, numpy as np
+from vnpu.runtime import InferenceSession
+session, first = InferenceSession("/job/add.onnx"), np.arange(1 << 14, dtype="f")
+kept = session.upload(first)
+for n in itertools.count():
+    (kept,) = session.run(None, {"x": kept, "step": np.float32([1])}, keep=["y"])
+    assert np.array_equal(session.run(None, {"x": kept, "step": np.float32([-1])})[0], first + n)
+    if n % 20 == 0:
+        print("ok", n // 20, flush=True)
+""",
     # Moves so many MiB each way, then makes each kind of mistake.
     "strain.py": """
 import sys, numpy as np
@@ -83,7 +95,7 @@ def write_job(folder):
     folder.mkdir()
     for name, text in PROGRAMS.items():
         (folder / name).write_text(text)
-    built = {"classifier": sample_model.model(), "negate": models.NEGATE}
+    built = {"classifier": sample_model.model(), "negate": models.NEGATE, "add": models.ADD}
     for name, model in (built | {"filler": models.filler(), "spinner": models.spinner()}).items():
         (folder / f"{name}.onnx").write_bytes(model)
     np.save(folder / "image.npy", sample_model.images(7))

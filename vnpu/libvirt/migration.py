@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from vnpu.libvirt import bounded, detours, domains, parked, plugging
-from vnpu.libvirt.domxml import devices, edit, facts, qemu_devices, xml
-from vnpu.libvirt.domxml.editor import Editor, detach
+from vnpu.libvirt.domxml import devices, edit, facts, xml
+from vnpu.libvirt.domxml.editor import detach
 from vnpu.libvirt.steps import EditDomain
 from vnpu.linux import kernel
 from vnpu.types.domain import Device, DomainConfig
 from vnpu.types.errors import DoesNotFit, VnpuError
 
 LIBVIRT, MEMORY, DISKS = "libvirt", "memory", "disks"  # The sockets.
+_OF_THE_HOST = "metadata", "vcpu", "cputune", "numatune"
 _STOP_TIMEOUT = 60
 _UNNAMED_BLOCKER = "VFIO device doesn't support migration"
 
@@ -21,7 +22,7 @@ _UNNAMED_BLOCKER = "VFIO device doesn't support migration"
 def check_shape(step: EditDomain, there: DomainConfig) -> None:
     """A guest cannot be shown other cores or nodes while it runs."""
     with domains.using(step.uri, step.uuid, "read") as domain:
-        before, after = facts.read(domain.XMLDesc()), facts.read(as_there(step, domain.XMLDesc(), there))
+        before, after = facts.read(domain.XMLDesc()), facts.read(_planned(step, domain.XMLDesc(), there))
     if not replace(before, nodeset=()).can_become(after):
         raise DoesNotFit(f"The other host would give '{before.name}' other threads or NUMA nodes. Move it stopped.")
 
@@ -60,18 +61,19 @@ def unsaveable(step: EditDomain) -> list[Device]:
 
 
 def as_there(step: EditDomain, live: str, there: DomainConfig) -> str:
-    kept = tuple(device for device in there.devices if not device.attachment.is_vnpu)
-    text = edit.apply(live, replace(there, devices=kept, spare_ports=0), step.skeleton)
-    root = xml.parse(text, "domain")
-    before, editor = xml.parse(live, "domain"), Editor(root)
-    devices.keep_places(before, step.config.devices, root, kept)
+    """Only what the guest cannot see changes: its pins, and which of the host's devices stand behind its own."""
+    root, planned = xml.parse(live, "domain"), xml.parse(_planned(step, live, there), "domain")
+    for tag in _OF_THE_HOST:
+        for element in root.findall(tag):
+            detach(element)
+        root.extend(planned.findall(tag))
+    devices.exchange(root, step.config.devices, planned, there.devices)
     detours.lead_to(root, there.devices)
-    # The guest has these whether or not a vfio-user device is plugged in.
-    for name, port in qemu_devices.listed(before, qemu_devices.PORT_DRIVER).items():
-        if name not in qemu_devices.listed(root):
-            qemu_devices.add(editor, port.properties)
-    if before.find("memoryBacking/access[@mode='shared']") is not None:
-        qemu_devices.share_memory(editor)
     for below in root.findall("devices/disk/backingStore"):  # libvirt reads it from the files there.
         detach(below)
-    return xml.to_text(root, text)
+    return xml.to_text(root, live)
+
+
+def _planned(step: EditDomain, live: str, there: DomainConfig) -> str:
+    real = tuple(device for device in there.devices if not device.attachment.is_vnpu)
+    return edit.apply(live, replace(there, devices=real, spare_ports=0), step.skeleton)

@@ -53,6 +53,7 @@ def test_a_whole_two_function_device_and_an_mdev_reach_a_guest_on_their_node():
         assert (driver_of(EDU), driver_of(EDU_1)) == ("vfio-pci", "vfio-pci")
         tty = report("slice-info", "tty")
         assert (tty["asked"]["share"], tty["share"], tty["specification"]["template"]) == (5, 8.3, "mtty-2")
+        assert "cannot save the device's state" in vnpu("snapshot-create", "edu", status=1).stderr
         assert report("check", "edu")["findings"] == [] and not report("apply", path)["changed"]
     finally:
         vnpu("delete", path)

@@ -1,13 +1,12 @@
 """The devices through which a domain holds its slices."""
 
-import copy
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from lxml import etree
 
 from vnpu.libvirt.domxml import facts, qemu_devices
-from vnpu.libvirt.domxml.editor import Editor, append, detach
+from vnpu.libvirt.domxml.editor import Editor, append
 from vnpu.libvirt.domxml.pci_bus import PciBus, append_address
 from vnpu.libvirt.domxml.xml import VNPU, Element
 from vnpu.types.domain import Device
@@ -31,19 +30,14 @@ def members_of(device: Device) -> tuple[str, ...]:
     return device.attachment.functions if device.attachment.kind == "pci" else (device.slot,)
 
 
-def keep_places(old_root: Element, old: Iterable[Device], root: Element, new: Iterable[Device]) -> None:
-    """A running guest must find another host's devices where, and in the order in which, it had those of this one."""
-    own = {device.slice: members_of(device) for device in old}
-    successors = {was: now for device in new for was, now in zip(own[device.slice], members_of(device), strict=False)}
-    elements = facts.hostdevs(root) | facts.mdevs(root)
-    members = {element: member for member, element in (facts.hostdevs(old_root) | facts.mdevs(old_root)).items()}
-    for element in old_root.findall("devices/hostdev"):
-        if (member := members.get(element, "")) not in successors:
-            continue
-        successor, kept = elements[successors[member]], copy.deepcopy(element)
-        kept.replace(kept.findall("source")[0], successor.findall("source")[0])
-        detach(successor)
-        root.findall("devices")[0].append(kept)
+def exchange(root: Element, old: Iterable[Device], other_root: Element, new: Iterable[Device]) -> None:
+    """Put each real slice's device of another domain behind the one that the guest has for that slice."""
+    elements, others = (facts.hostdevs(own) | facts.mdevs(own) for own in (root, other_root))
+    members = {device.slice: members_of(device) for device in old}
+    for device in new:
+        for was, now in zip(members[device.slice], members_of(device), strict=False):
+            if was in elements:
+                elements[was].replace(elements[was].findall("source")[0], others[now].findall("source")[0])
 
 
 def wanted(root: Element, devices: Iterable[Device], ours: Iterable[Unit]) -> dict[Unit, Device]:
