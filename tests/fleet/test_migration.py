@@ -6,12 +6,12 @@ import signal
 import sys
 
 import pytest
-import yaml
 
-from tests.support import new_libvirt, workloads
+from tests.support import new_libvirt
 from tests.support.ansible_runs import VNPU, Ansible, task, thrice
 from tests.support.hosts import two_hosts
 from tests.support.machine import eventually
+from tests.support.moves import apply, assert_at_work, assert_counts_on, busy_guest, home_of, runs_on
 
 pytestmark = pytest.mark.migration
 THEIRS = """<domain type='qemu'><name>theirs</name><memory unit='MiB'>512</memory><features><acpi/></features>
@@ -40,11 +40,6 @@ def hosts(both):
         assert (host.names("slice-list"), host.json("storage-list"), host.vm_files()) == ([], [], [])
 
 
-def apply(host, vm):
-    (host.folder / "spec.yaml").write_text(yaml.safe_dump({"name": "moving", "vms": [vm]}))
-    host.run("apply", host.folder / "spec.yaml")
-
-
 def small_vm(host, **keys):
     """With no system to boot."""
     host.sh("qemu-img create -f qcow2 empty.qcow2 8M && qemu-io -c 'write -P 1 0 1M' empty.qcow2")
@@ -55,43 +50,6 @@ def small_vm(host, **keys):
 def on_disks(host, *commands):
     for row in host.json("domblklist", "vm"):
         host.call("qemu-io", "--force-share", "--read-only", *commands, row["source"])
-
-
-def busy_guest(host, images, slices=("a",), **keys):
-    if not (host.folder / "job").exists():
-        workloads.write_job(host.folder / "job")
-    containers = [workloads.container(images, f"on-{name}", "tally.py", {"from": name, "share": 50}) for name in slices]
-    wanted = [{"name": name, "share": 40} for name in slices]
-    apply(host, workloads.vm(images, "vm", slices=wanted, containers=containers, **keys))
-    assert_at_work(host, slices)
-
-
-def assert_counts_on(host, name="a"):
-    def lines():
-        printed = host.run("container-logs", f"on-{name}")
-        return (printed.stdout + printed.stderr).splitlines()
-
-    count = len(lines())
-    now = eventually(lambda: (now := lines())[count:] and now, 180)
-    assert now == [f"ok {number}" for number in range(len(now))]
-
-
-def assert_at_work(host, slices=("a",)):
-    """On its vNPUs, with nothing left of a migration."""
-    domain = host.call("virsh", "dumpxml", "vm").stdout
-    assert "detour" not in domain and "parked" not in domain
-    for name in slices:
-        assert_counts_on(host, name)
-        assert host.json("slice-info", name)["guest_slices"][0]["usage"]["sessions"] == 1
-
-
-def home_of(hosts):
-    """The one host that has the VM, and its slices, and its files."""
-    held = [(host.names("list", "--all"), bool(host.vm_files()), host.json("storage-list")) for host in hosts]
-    assert sorted(held) == [([], False, []), (["vm"], True, [])]
-    home, other = sorted(hosts, key=lambda host: not host.vm_files())
-    assert other.names("slice-list") == []
-    return home
 
 
 def test_a_stopped_vm_moves_with_its_data_and_its_edits_and_gets_an_equal_slice(hosts):
@@ -127,10 +85,6 @@ def test_a_host_that_has_no_room_or_is_cut_off_refuses_and_drain_says_so(hosts):
     assert home_of(hosts) is alpha
     alpha.run("host-drain", beta.uri, "--copy-storage")
     assert home_of(hosts) is beta
-
-
-def runs_on(hosts):
-    return [host for host in hosts if host.call("virsh", "list", "--name", "--state-running").stdout.split()]
 
 
 def killed_at_each_step(hosts, *how, step=1):

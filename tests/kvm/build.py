@@ -15,7 +15,7 @@ FILES = Path(__file__).with_name("image")
 SUITE, PYTHON = "trixie", "3.13"
 SYSTEM = (
     "systemd-sysv,libpam-systemd,dbus,dbus-user-session,polkitd,udev,kmod,mount,login,sudo,procps,apparmor,apt,"
-    "tiny-initramfs,linux-image-amd64,qemu-guest-agent"
+    "tiny-initramfs,linux-image-amd64,qemu-guest-agent,openssh-server,iproute2"
 )
 # Unpacking these under emulation would take half an hour. The small rest is left for set-up to install.
 OF_VNPU = (

@@ -26,6 +26,7 @@ here=$1
 hostname "$2"
 umount --lazy /sys
 mount -t sysfs sysfs /sys
+[ ! -d /sys/module/apparmor ] || mount -t securityfs securityfs /sys/kernel/security
 mount -t tmpfs -o mode=755 tmpfs /run
 mkdir -p "$here/etc" "$here/etc.work" /run/sshd
 mount -t overlay -o "lowerdir=/etc,upperdir=$here/etc,workdir=$here/etc.work" overlay /etc

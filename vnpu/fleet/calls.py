@@ -91,7 +91,7 @@ def _receive(manager: Manager, call: Call, traveller: Traveller) -> Answer:
         if call.action == "arrive":
             return Answer(welcome=arrival.welcome(manager, traveller))
         if call.action == "prepare":
-            arrival.make_empty_disks(manager, traveller)
+            arrival.prepare(manager, traveller)
         elif call.action == "commit":
             with signals.deferred():
                 arrival.commit(manager, traveller, call.wait)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from vnpu.fleet import remote
 from vnpu.libvirt import domains, migration
+from vnpu.libvirt.steps import EditDomain
 from vnpu.linux import kernel, tools
-from vnpu.manager.core import Manager
 from vnpu.types.errors import NotReady
 from vnpu.types.journeys import Welcome
 
@@ -40,15 +40,15 @@ def copy(destination: str, paths: list[Path]) -> None:
 
 
 @contextlib.contextmanager
-def tunnel(manager: Manager, destination: str, folder: Path, welcome: Welcome) -> Iterator[None]:
+def tunnel(step: EditDomain, destination: str, folder: Path, welcome: Welcome) -> Iterator[None]:
     """It ends when its input does, and so with this command, however that ends."""
-    folder.mkdir(0o710)
-    os.chown(folder, -1, domains.observe(manager.uri).qemu_user[1])  # QEMU connects to that of the disks.
+    folder.mkdir(0o700)
+    folder.chmod(0o711)
     ends = {migration.LIBVIRT: welcome.libvirt_socket} | {
         name: str(folder / name) for name in (migration.MEMORY, migration.DISKS)
     }
     forwards = [f"-L{folder / name}:{there}" for name, there in ends.items()]
-    options = ["-oStreamLocalBindMask=0111", "-oExitOnForwardFailure=yes", "-oControlPath=none", *forwards]
+    options = ["-oStreamLocalBindMask=0177", "-oExitOnForwardFailure=yes", "-oControlPath=none", *forwards]
     command = [*remote.ssh_command(destination, options)[0], "cat"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as ssh:
         try:
@@ -56,7 +56,9 @@ def tunnel(manager: Manager, destination: str, folder: Path, welcome: Welcome) -
                 raise NotReady(
                     f"SSH does not forward sockets to {destination}. Allow that with AllowStreamLocalForwarding."
                 )
-            (folder / migration.LIBVIRT).chmod(0o600)
+            for name in (migration.MEMORY, migration.DISKS):
+                os.chown(folder / name, *domains.observe(step.uri).qemu_user)
+            migration.let_qemu_use(step, folder)
             yield
         finally:
             ssh.terminate()

@@ -141,7 +141,7 @@ def _travel(manager: Manager, domain: Domain, journey: Journey) -> None:
         return
     _ask(journey, "prepare")
     with (
-        luggage.tunnel(manager, destination, traveller.sockets, welcome),
+        luggage.tunnel(step, destination, traveller.sockets, welcome),
         parking.vnpus_unplugged(manager, domain, "migrated", with_detours=True),
     ):
         log.info("VM '%s': migrating", domain.name)
@@ -198,6 +198,7 @@ def _decided(manager: Manager, journey: Journey) -> Journey:
             lifecycle.set_paused(manager, uuid, False, is_moving=True)
         elif journey.was_running:
             lifecycle.start_vm(manager, uuid, is_moving=True)
+        migration.let_qemu_use(departure.edit_step(manager, journey.traveller), None)
     except VnpuError as error:
         log.warning("The VM '%s' stays here, and does not run: %s", journey.traveller.vm.name, error)
     journeys.store(manager.layout, journey := replace(journey, is_given_up=True))

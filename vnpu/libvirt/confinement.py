@@ -10,7 +10,10 @@ from vnpu.types.domain import Device
 from vnpu.types.transports import TRANSPORTS, VFIO_USER
 
 
-def admit(uri: str, uuid: str, devices: Iterable[Device], emulator: str | None, is_running: bool) -> None:
+def admit(
+    uri: str, uuid: str, devices: Iterable[Device], emulator: str | None, is_running: bool, also: Iterable[str] = ()
+) -> None:
+    """`also` are other sockets than those of its devices."""
     if not apparmor.is_on():
         return
     is_private = emulator is not None and Path(emulator).parent.parent == machine.find_layout().cache
@@ -22,4 +25,4 @@ def admit(uri: str, uuid: str, devices: Iterable[Device], emulator: str | None, 
         # libvirt grants an ivshmem socket at a start, which is enough for those who cannot add rules.
         kinds = TRANSPORTS if machine.is_root() else (VFIO_USER,)
         sockets = [device.attachment.path for device in devices if device.attachment.kind in kinds]
-        apparmor.grant(uuid, sockets, private, is_running)
+        apparmor.grant(uuid, [*sockets, *also], private, is_running)

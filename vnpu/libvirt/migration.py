@@ -1,17 +1,18 @@
 """libvirt's live migration, through Unix sockets that SSH joins to the other host's. Nothing crosses in the clear."""
 
 import contextlib
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vnpu.libvirt import bounded, detours, domains, parked, plugging
+from vnpu.libvirt import bounded, confinement, detours, domains, parked, plugging
 from vnpu.libvirt.domxml import devices, edit, facts, xml
 from vnpu.libvirt.domxml.editor import detach
 from vnpu.libvirt.steps import EditDomain
-from vnpu.linux import kernel
+from vnpu.linux import kernel, machine, tools
 from vnpu.types.domain import Device, DomainConfig
-from vnpu.types.errors import DoesNotFit, VnpuError
+from vnpu.types.errors import DoesNotFit, NotReady, VnpuError
 
 LIBVIRT, MEMORY, DISKS = "libvirt", "memory", "disks"  # The sockets.
 _OF_THE_HOST = "metadata", "vcpu", "cputune", "numatune"
@@ -25,6 +26,21 @@ def check_shape(step: EditDomain, there: DomainConfig) -> None:
         before, after = facts.read(domain.XMLDesc()), facts.read(_planned(step, domain.XMLDesc(), there))
     if not replace(before, nodeset=()).can_become(after):
         raise DoesNotFit(f"The other host would give '{before.name}' other threads or NUMA nodes. Move it stopped.")
+
+
+def check_rights(uri: str) -> None:
+    if not machine.is_root() and domains.observe(uri).qemu_user[0] != os.geteuid():
+        raise NotReady("A live migration hands sockets to QEMU's user, which takes root. Use sudo, and log in as root.")
+
+
+def let_qemu_use(step: EditDomain, sockets: Path | None) -> None:
+    """libvirt leaves that to its caller. None takes it back."""
+    with domains.using(step.uri, step.uuid, "read") as domain:
+        emulator, is_running = facts.read(domain.XMLDesc()).emulator_path, bool(domain.isActive())
+    paths = [str(sockets / name) for name in (MEMORY, DISKS)] if sockets else []
+    confinement.admit(step.uri, step.uuid, step.config.devices, emulator, is_running, paths)
+    if sockets and domains.observe(step.uri).confinement == "selinux":
+        tools.run("chcon", "--recursive", "--type", "svirt_image_t", sockets)
 
 
 def migrate(step: EditDomain, there: DomainConfig, sockets: Path, is_copied: bool) -> Any:

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
-from vnpu.libvirt import base_images, disks, domains, parked, vm_folder
+from vnpu.libvirt import base_images, disks, domains, migration, parked, vm_folder
 from vnpu.linux import machine, tools
 from vnpu.manager import departure, journeys, lifecycle
 from vnpu.manager.core import Manager
@@ -28,6 +28,8 @@ def welcome(manager: Manager, traveller: Traveller) -> Welcome:
             f"libvirt has the domain '{taken[0].name}' already. Name another host, or rename one of the two."
         )
     _check_files(traveller)
+    if traveller.is_live:
+        migration.check_rights(manager.uri)
     if manager.dry_run and vm.spec.existing:  # It cannot be planned before it is defined.
         return Welcome(DomainConfig(), "")
     if not manager.dry_run:
@@ -42,8 +44,9 @@ def welcome(manager: Manager, traveller: Traveller) -> Welcome:
     return Welcome(parked.edit_step(resource).config, _libvirt_socket(manager.uri))
 
 
-def make_empty_disks(manager: Manager, traveller: Traveller) -> None:
-    """Once the image is here. libvirt fills them."""
+def prepare(manager: Manager, traveller: Traveller) -> None:
+    """For a live migration, once the image is here. libvirt fills the disks."""
+    migration.let_qemu_use(departure.edit_step(manager, traveller), traveller.sockets)
     folder, owner = traveller.folder, domains.observe(manager.uri).qemu_user
     for name, kind, size in traveller.empty_disks:
         assert folder is not None
@@ -61,6 +64,7 @@ def commit(manager: Manager, traveller: Traveller, starts: bool) -> None:
         if starts and traveller.is_live and handle.state()[0] == domains.bindings().VIR_DOMAIN_PAUSED:
             handle.resume()
         handle.setAutostart(bool(traveller.vm.spec.autostart))
+    migration.let_qemu_use(departure.edit_step(manager, traveller), None)
     _end(manager, traveller)
     manager.recover()  # That plugs its vNPUs in.
     if starts and not traveller.is_live:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from vnpu.libvirt import base_images, disks, domains, parked, storage, vm_folder
+from vnpu.libvirt import base_images, disks, domains, migration, parked, storage, vm_folder
 from vnpu.libvirt.domxml import edit, facts, xml
-from vnpu.libvirt.steps import folder_of
+from vnpu.libvirt.steps import EditDomain, folder_of
 from vnpu.manager import journeys, lifecycle, parking, reports, vm_storage
 from vnpu.manager.core import Manager
 from vnpu.planner import cloning, moving
@@ -34,6 +34,7 @@ def traveller_of(manager: Manager, domain: Domain, is_live: bool, is_copied: boo
     if vm.name != domain.name:
         raise BadInput(f"The VM '{vm.name}' was renamed to '{domain.name}' in libvirt. Apply its spec with that name.")
     if is_live:
+        migration.check_rights(manager.uri)
         parking.check_can_park(manager, domain, "migrated")
         parking.check_can_stream(manager, domain, "migrated")
     step, folder = parked.edit_step(resource), None if vm.spec.existing else folder_of(resource)
@@ -112,6 +113,11 @@ def luggage(manager: Manager, traveller: Traveller) -> list[Path]:
         if path.name not in stay and not path.name.startswith(vm_files.CONSOLE_LOG)
     ]
     return own * traveller.is_copied + firmware
+
+
+def edit_step(manager: Manager, traveller: Traveller) -> EditDomain:
+    vm = manager.record(Vm, traveller.vm.name)
+    return parked.edit_step(manager.ledger.resources()[key_of("vm", vm.name)])
 
 
 def let_go(manager: Manager, traveller: Traveller) -> None:
