@@ -72,6 +72,22 @@ def test_a_stopped_vm_moves_with_its_data_and_its_edits_and_gets_an_equal_slice(
         destination.run("check", "vm")
 
 
+def test_its_tpm_and_its_uefi_variables_go_along_live_and_stopped(hosts):
+    def kept_by(host):
+        files = (host.folder / "own/var/lib/libvirt").glob
+        return [path.read_bytes() for pattern in ("swtpm/*/tpm2/*.permall", "qemu/nvram/*") for path in files(pattern)]
+
+    alpha, beta = hosts
+    small_vm(alpha, start=True, slices=[], tpm=True, firmware="efi", graphics="vnc", memory="256MiB")
+    alpha.run("migrate", "vm", beta.uri, "--live", "--copy-storage")
+    assert runs_on(hosts) == [home_of(hosts)] == [beta]
+    beta.run("destroy", "vm")
+    assert (kept_by(alpha), len(state := kept_by(beta))) == ([], 2)
+    beta.run("migrate", "vm", alpha.uri, "--copy-storage")
+    assert (kept_by(alpha), kept_by(beta)) == (state, [])
+    alpha.run("start", "vm")
+
+
 def test_a_host_that_has_no_room_or_is_cut_off_refuses_and_drain_says_so(hosts):
     alpha, beta = hosts
     small_vm(alpha)

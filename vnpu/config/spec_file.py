@@ -197,9 +197,7 @@ def _disk(value: Value) -> DiskSpec:
     fields = value.fields(keys | {"format": read.one_of("qcow2", "raw"), "read_only": read.boolean}, "name")
     if ("size" in fields) == ("path" in fields) or {"pool", "path"} <= set(fields):
         raise value.error("A disk has either a `size`, and if wanted a `pool`, or a `path`.")
-    if (
-        "path" in fields and "format" not in fields
-    ):  # A guest can make a raw disk look like one that reads the host's files.
+    if "path" in fields and "format" not in fields:  # A guest can make a raw disk look like any format.
         raise value.error("Give the `format` of a disk that has a `path`: qcow2 or raw.")
     if len(fields["name"]) > _LONGEST_SERIAL or "." in fields["name"]:
         raise value.error(f"A disk's name is its serial number. Use {_LONGEST_SERIAL} characters at most, and no dot.")

@@ -15,11 +15,8 @@ from vnpu.types.errors import VnpuError
 def copy(uri: str, original: vm_folder.Original, uuid: str, folder: Path, owner: tuple[int, int]) -> None:
     """With the edits that its user made to the domain. Its TPM's keys are its identity, and are not copied."""
     source = original.folder
-    for path in (
-        *source.glob(vm_files.data_disk("*")),
-        *(source / name for name in (vm_files.KERNEL, vm_files.INITRD)),
-    ):
-        if path.exists():
+    for pattern in (vm_files.data_disk("*"), vm_files.KERNEL, vm_files.INITRD):
+        for path in source.glob(pattern):
             tools.run("cp", "--reflink=auto", "--", path, folder)
             vm_folder.hand_over(folder / path.name, owner)
     if (source / vm_files.DISK).exists():
@@ -49,11 +46,12 @@ def _copy_disk(disk: Path, source: Path, folder: Path) -> None:
 
 def _make_its_own(root: xml.Element, uuid: str, source: Path, folder: Path) -> None:
     root.findall("uuid")[0].text = uuid
-    for element in root.iter("source", "log", "kernel", "initrd"):
-        if (path := Path(element.get("file") or element.text or "")).parent == source:
-            element.set("file", str(folder / path.name)) if element.get("file") else setattr(
-                element, "text", str(folder / path.name)
-            )
+    for element in root.iter("source", "log"):
+        if (path := Path(element.get("file", ""))).parent == source:
+            element.set("file", str(folder / path.name))
+    for element in root.iter("kernel", "initrd"):
+        if (path := Path(element.text or "")).parent == source:
+            element.text = str(folder / path.name)
     for first in root.findall("devices/disk/target[@dev='vda']/../source"):
         first.set("file", str(folder / vm_files.DISK))
     # The skeleton gives its own interfaces new addresses, and libvirt those that the user added.

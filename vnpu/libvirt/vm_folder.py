@@ -16,14 +16,8 @@ from vnpu.types.spec import DiskSpec
 
 _OWN = (
     *(vm_files.DISK, vm_files.PAYLOAD, vm_files.SEED, vm_files.KERNEL, vm_files.INITRD, vm_files.CONSOLE_LOG),
-    *(
-        vm_files.PACKED,
-        vm_files.DEFINITION,
-        vm_files.FORMER_DEFINITION,
-        vm_files.POOLS,
-        vm_files.NVRAM,
-        vm_files.data_disk("*"),
-    ),
+    *(vm_files.PACKED, vm_files.DEFINITION, vm_files.FORMER_DEFINITION),
+    *(vm_files.POOLS, vm_files.NVRAM, vm_files.data_disk("*")),
     *(f"{vm_files.BASE}{'[0-9a-f]' * base_images.DIGITS}", f"{vm_files.CONSOLE_LOG}.[0-9]"),
 )
 

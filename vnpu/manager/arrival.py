@@ -21,12 +21,9 @@ from vnpu.types.records import key_of
 def welcome(manager: Manager, traveller: Traveller) -> Welcome:
     vm = traveller.vm
     journeys.check_at_home(manager.layout, vm.uuid)
-    if taken := [
-        domain for domain in domains.list_all(manager.uri) if vm.uuid == domain.uuid or vm.name == domain.name
-    ]:
-        raise BadInput(
-            f"libvirt has the domain '{taken[0].name}' already. Name another host, or rename one of the two."
-        )
+    for own in domains.list_all(manager.uri):
+        if vm.uuid == own.uuid or vm.name == own.name:
+            raise BadInput(f"libvirt has the domain '{own.name}' already. Name another host, or rename one of the two.")
     _check_files(traveller)
     if traveller.is_live:
         migration.check_rights(manager.uri)

@@ -76,12 +76,9 @@ def check(manager: Manager, name: str, fix: bool, explain: bool) -> Audit:
     if not (fix and any(finding.mendable for finding in findings)):
         return Audit(False, findings=findings)
     domain = domains.named(manager.uri, name)
-    if not any(vm.uuid == domain.uuid for vm in manager.records(Vm)) and any(
-        own.check == audit.STALE for own in findings
-    ):
-        outcome = Outcome(
-            True, (Change("update", "vm", domain.name),)
-        )  # A copy. Its mark and its pins are the original's.
+    is_known = any(vm.uuid == domain.uuid for vm in manager.records(Vm))
+    if not is_known and any(own.check == audit.STALE for own in findings):  # A copy, with its original's mark and pins.
+        outcome = Outcome(True, (Change("update", "vm", domain.name),))
         if not manager.dry_run:
             editing.disown(manager.uri, domain.uuid)
             check(manager, name, fix, explain)

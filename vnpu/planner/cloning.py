@@ -19,9 +19,8 @@ def plan_clone(draft: Draft, original: Vm, name: str, slices: tuple[SliceSpec, .
     """It gets `slices` under names of its own, and is left shut off."""
     key, old = key_of("vm", name), draft.resources[key_of("vm", draft.require(Vm, original.name).name)]
     spec = _renamed(original.spec, name, slices)
-    for taken in {key, key_of("storage", key), *(key_of("slice", own.name) for own in spec.slices)} & set(
-        draft.resources
-    ):
+    needed = {key, key_of("storage", key), *(key_of("slice", own.name) for own in spec.slices)}
+    for taken in sorted(needed.intersection(draft.resources)):
         raise BadInput(f"The {describe(taken)} exists already. Choose another name.")
 
     def copying(step: Step) -> Step:

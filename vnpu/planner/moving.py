@@ -21,9 +21,8 @@ def plan_arrival(draft: Draft, traveller: Traveller) -> None:
     """It is shut off, and takes up its files as if it had been removed from this host. The source brings those."""
     vm, uri = traveller.vm, draft.host.hypervisor.uri
     key, draft.origin = key_of("vm", vm.name), traveller.origin
-    for taken in {key, key_of("storage", key), *(key_of("slice", own.name) for own in vm.spec.slices)} & set(
-        draft.resources
-    ):
+    needed = {key, key_of("storage", key), *(key_of("slice", own.name) for own in vm.spec.slices)}
+    for taken in sorted(needed.intersection(draft.resources)):
         raise BadInput(f"The {describe(taken)} exists here already. Rename or delete one of the two.")
     if traveller.folder is not None:
         files = KeepFiles(uri, vm.uuid, traveller.folder, None, False)
