@@ -35,6 +35,9 @@ for folder in /etc/libvirt/qemu /var/lib/libvirt /var/log/libvirt /var/tmp; do
     mount --bind "$here/own$folder" "$folder"
 done
 chmod 1777 /var/tmp
+for folder in /var/lib/swtpm-localca /var/log/swtpm; do
+    [ ! -d $folder ] || mount -t tmpfs tmpfs $folder
+done
 sed -i "s|^root:.*|root:*:0:0::$here/home:/bin/sh|" /etc/passwd
 cat "$here/hosts" > /etc/hosts
 if [ -e /dev/kvm ] && [ -z "$(find /dev/kvm -perm -g=rw)" ]; then  # As in scripts/lib.sh.
