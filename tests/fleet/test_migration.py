@@ -157,6 +157,8 @@ def test_a_cut_link_at_each_step_never_has_it_run_on_both_hosts(hosts):
 def test_programs_work_while_memory_is_copied_and_after_that_is_broken_off(hosts, images, mishap):
     alpha, beta = hosts
     busy_guest(alpha, images)
+    plain = alpha.call("virsh", "migrate", "--live", "--copy-storage-all", "vm", beta.uri, status=1)
+    assert "shmem" in plain.stderr and beta.names("list", "--all") == []
     alpha.call("virsh", "migrate-setspeed", "vm", 2)
     script = f"echo $$; exec vnpu migrate vm {beta.uri} --live --copy-storage"
     with alpha.start("sh", "-c", script) as command:
@@ -164,6 +166,7 @@ def test_programs_work_while_memory_is_copied_and_after_that_is_broken_off(hosts
         eventually(lambda: "Memory processed" in alpha.call("virsh", "domjobinfo", "vm").stdout, 180)
         assert_counts_on(alpha)
         assert "<shmem" not in alpha.call("virsh", "dumpxml", "vm").stdout
+        alpha.run("guest-exec", "vm", "--", "vnpu", "slice-create", "late", "--card", "a", "--share", 10, status=3)
         assert "is moving" in alpha.run("suspend", "vm", status=5).stderr
         alpha.sh(f"kill -9 {pid}") if mishap == "kill" else beta.plug(False)
         errors = command.communicate()[1]
@@ -180,7 +183,14 @@ def test_programs_work_while_memory_is_copied_and_after_that_is_broken_off(hosts
 def test_a_guest_that_is_stopped_for_the_move_starts_there_and_its_clone_works_too(hosts, images):
     alpha, beta = hosts
     busy_guest(alpha, images)
+    first_start = alpha.json("dominfo", "vm")["id"]
     assert "Add --live, or --stop" in alpha.run("migrate", "vm", beta.uri, "--copy-storage", status=2).stderr
+    with alpha.start("sh", "-c", f"echo $$; exec vnpu migrate vm {beta.uri} --stop --copy-storage") as command:
+        pid = command.stdout.readline().strip()
+        assert any("shutting it down" in line for line in command.stderr)
+        alpha.sh(f"sleep 0.5; kill -9 {pid}")
+    alpha.settle()
+    assert runs_on(hosts) == [home_of(hosts)] == [alpha] and alpha.json("dominfo", "vm")["id"] > first_start
     alpha.run("migrate", "vm", beta.uri, "--stop", "--copy-storage")
     assert runs_on(hosts) == [home_of(hosts)] == [beta]
     eventually(lambda: beta.json("slice-info", "a")["guest_slices"][0]["usage"]["sessions"], 120)

@@ -39,7 +39,9 @@ def virsh(*arguments):
 
 
 def test_plain_virsh_is_refused_before_anything_changes(guest):
-    assert virsh("managedsave", guest.name).returncode == 1
+    for command in ("managedsave", "snapshot-create-as"):
+        assert "shmem" in virsh(command, guest.name).stderr
+    assert (guest.host.json("snapshot-list", guest.name), virsh("domstate", guest.name).stdout) == ([], "running\n\n")
     assert_carries_on(guest)
 
 

@@ -103,6 +103,9 @@ class PlayedQemu:
             self.ask(SET_IRQS, struct.pack("=IIIII", 20 + len(data), flags, index, 0, count) + data, descriptors) == b""
         )
 
+    def is_present(self):
+        return True
+
     def ring_doorbell(self):
         self.write(0, 12, bytes(4))
 
