@@ -124,6 +124,7 @@ def test_no_total_goes_down_when_a_worker_is_killed_or_a_child_deleted(host):
     (session,) = spinners(host, "child")
     worker, early = host.usage("child")["worker_pid"], totals(host)["child"]["busy_seconds"]
     session.run(None, {"rounds": np.array(models.rounds_for(0.1))})
+    session.get_providers()  # A worker counts a call only after it has answered.
     kill(worker)
     eventually(lambda: totals(host)["child"]["worker_failures"] == 1)
     before = totals(host)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vnpu.containers import cdi, hook
-from vnpu.linux import daemons
+from vnpu.linux import daemons, files
 from vnpu.linux.machine import make_folder
 from vnpu.linux.program_groups import ProgramGroup
 from vnpu.sched import policies
@@ -55,9 +55,7 @@ class ServeSlice(Step, action="served.slice", summary="cutting it from its card"
             self._list_cards(own)
 
     def _list_cards(self, *names: str) -> None:
-        new = self.folder / f"{sockets.CARDS_FILE}.new"
-        new.write_text(" ".join(names))
-        new.replace(self.folder / sockets.CARDS_FILE)
+        files.replace(self.folder / sockets.CARDS_FILE, " ".join(names))
 
     def undo(self, _: None) -> None:
         if daemons.pid_of(self.card_folder) is not None:

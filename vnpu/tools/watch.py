@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable
 
-from vnpu.fleet import migration
 from vnpu.fleet.publish import keep_published
 from vnpu.libvirt import domains
+from vnpu.manager import journeys
 from vnpu.manager.target import Target
 from vnpu.manager.watch import SliceEvent, Watcher, events
 from vnpu.monitor.delivery import Alerter
@@ -18,7 +18,10 @@ def follow(target: Target, interval: float, tell: Callable[[SliceEvent], None]) 
     for appeared in events(interval):
         try:
             with target.session() as manager:
-                migration.settle_all(manager)
+                if journeys.unsettled(manager.layout):
+                    from vnpu.fleet import migration  # A guest lacks its libraries.
+
+                    migration.settle_all(manager)
                 watcher.look(manager, appeared)
                 alerter.look(manager)
                 keep_published(manager)
