@@ -125,6 +125,13 @@ def test_kill_9_at_each_step_leaves_a_stopped_vm_on_one_host(hosts):
         home.call("qemu-io", "-c", "read -P 1 0 1M", home.json("domblklist", "vm")[0]["source"])
 
 
+def test_kill_9_at_each_step_never_starts_a_running_vm_afresh(hosts):
+    small_vm(hosts[0], start=True, slices=[])
+    hosts[0].call("virsh", "desc", "vm", "--live", "the first start")
+    for home in killed_at_each_step(hosts, "--live", step=2):
+        assert (runs_on(hosts), home.call("virsh", "desc", "vm").stdout.strip()) == ([home], "the first start")
+
+
 def test_kill_9_at_each_step_leaves_a_guest_at_work_on_one_host(hosts, images):
     busy_guest(hosts[0], images)
     for home in killed_at_each_step(hosts, "--live", step=2):  # What follows one step comes before the next.
@@ -167,7 +174,8 @@ def test_programs_work_while_memory_is_copied_and_after_that_is_broken_off(hosts
         assert_counts_on(alpha)
         assert "<shmem" not in alpha.call("virsh", "dumpxml", "vm").stdout
         alpha.run("guest-exec", "vm", "--", "vnpu", "slice-create", "late", "--card", "a", "--share", 10, status=3)
-        assert "is moving" in alpha.run("suspend", "vm", status=5).stderr
+        for host, refused in itertools.product(hosts, (["suspend", "vm"], ["detach-slice", "vm", "a"])):
+            assert "is moving" in host.run(*refused, status=5).stderr
         alpha.sh(f"kill -9 {pid}") if mishap == "kill" else beta.plug(False)
         errors = command.communicate()[1]
     if mishap == "cut":  # It is free again, though the other host has not been told.
@@ -178,6 +186,21 @@ def test_programs_work_while_memory_is_copied_and_after_that_is_broken_off(hosts
     alpha.settle()
     assert runs_on(hosts) == [home_of(hosts)] == [alpha]
     assert_at_work(alpha)
+
+
+def test_a_vm_that_dies_amid_its_migration_keeps_its_disks(hosts):
+    """As when its host loses power: the other's QEMU hears nothing of that, and waits."""
+    alpha, beta = hosts
+    small_vm(alpha, start=True, slices=[], memory="256MiB", firmware="efi")
+    alpha.call("virsh", "migrate-setspeed", "vm", 1)
+    with alpha.start("sh", "-c", f"echo $$; exec vnpu migrate vm {beta.uri} --live --copy-storage") as command:
+        pid = command.stdout.readline().strip()
+        eventually(lambda: "Memory processed" in alpha.call("virsh", "domjobinfo", "vm").stdout, 60)
+        (tunnel,) = alpha.call("pgrep", "--parent", pid, "--exact", "ssh").stdout.split()
+        alpha.sh(f"kill -STOP {tunnel}; virsh destroy vm; kill -9 {pid}")
+    alpha.settle()
+    alpha.sh(f"kill -9 {tunnel}")
+    assert runs_on(hosts) == [home_of(hosts)] == [alpha]
 
 
 def test_a_guest_that_is_stopped_for_the_move_starts_there_and_its_clone_works_too(hosts, images):

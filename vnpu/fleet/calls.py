@@ -15,7 +15,6 @@ from vnpu.fleet import remote
 from vnpu.fleet.publish import keep_published
 from vnpu.fleet.remote import Address
 from vnpu.fleet.remote_request import CarriedFile, Request
-from vnpu.libvirt import domains
 from vnpu.linux import signals, tools
 from vnpu.manager import changes, servers, waking
 from vnpu.manager.core import Manager
@@ -55,7 +54,7 @@ class Answer:
     level: int | None = None
     status: int | None = None
     welcome: Welcome | None = None
-    is_active: bool = False
+    has_arrived: bool = False
 
 
 def carry_out(manager: Manager, call: Call) -> Answer:
@@ -83,6 +82,7 @@ def carry_out(manager: Manager, call: Call) -> Answer:
 
 
 def _receive(manager: Manager, call: Call, traveller: Traveller) -> Answer:
+    from vnpu.libvirt.migration import has_arrived
     from vnpu.manager import arrival
 
     if call.action == "arrive" and manager.dry_run:
@@ -98,7 +98,7 @@ def _receive(manager: Manager, call: Call, traveller: Traveller) -> Answer:
                 keep_published(manager, arrived=traveller.vm.name)
         elif call.action == "abort":
             arrival.abort(manager, traveller)
-        return Answer(is_active=domains.is_active(manager.uri, traveller.vm.uuid))
+        return Answer(has_arrived=has_arrived(manager.uri, traveller.vm.uuid))
 
 
 def serve(target: Target, file: InputFile, dry_run: bool) -> None:

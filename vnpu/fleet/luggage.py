@@ -50,7 +50,8 @@ def tunnel(step: EditDomain, destination: str, folder: Path, welcome: Welcome) -
     forwards = [f"-L{folder / name}:{there}" for name, there in ends.items()]
     options = ["-oStreamLocalBindMask=0177", "-oExitOnForwardFailure=yes", "-oControlPath=none", *forwards]
     command = [*remote.ssh_command(destination, options)[0], "cat"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as ssh:
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as ssh:
         try:
             if not kernel.wait_until(lambda: all((folder / name).exists() for name in ends), _TUNNEL_TIMEOUT):
                 raise NotReady(

@@ -5,7 +5,7 @@
 3. The source stores that the move is committed.
 4. The destination lets it run, and the source lets go of it.
 
-`settle` finishes a move from the stored journey alone: forward after 3, and backward before.
+`_settle` finishes a move from the stored journey alone: forward after 3, and backward before.
 """
 
 import contextlib
@@ -77,6 +77,8 @@ def to_first(manager: Manager, name: str, destinations: Sequence[str], way: Way 
             migrate(manager, name, destination, way, copy_storage)
             return destination
         except VnpuError as error:
+            if any(own.is_committed and own.traveller.vm.name == name for own in journeys.unsettled(manager.layout)):
+                raise
             errors.append(error)
     if not errors:
         raise NotFound("There is no other host. See `vnpu fleet-list`.")
@@ -112,7 +114,7 @@ def _settled_anyhow(manager: Manager, traveller: Traveller) -> Iterator[None]:
     vnpu = [sys.executable, "-m", "vnpu", "--state-dir", str(manager.layout.state), *manager.options, "list"]
     quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
     command = ["sh", "-c", script, str(journeys.file_of(manager.layout, traveller)), *vnpu]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, **quiet):
+    with subprocess.Popen(command, stdin=subprocess.PIPE, cwd="/", **quiet):
         yield
 
 
@@ -188,7 +190,7 @@ def _decided(manager: Manager, journey: Journey) -> Journey:
     if is_live:
         migration.stop(manager.uri, uuid)
     # libvirt may have finished just as the command died. Then only the destination has the guest's memory.
-    if is_live and not domains.is_active(manager.uri, uuid) and _ask(journey, "look").is_active:
+    if is_live and not domains.is_active(manager.uri, uuid) and _ask(journey, "look").has_arrived:
         journeys.store(manager.layout, journey := replace(journey, is_committed=True))
         return journey
     try:

@@ -58,6 +58,13 @@ def migrate(step: EditDomain, there: DomainConfig, sockets: Path, is_copied: boo
         return domain.migrate3(destination, parameters, flags)
 
 
+def has_arrived(uri: str, uuid: str) -> bool:
+    """A QEMU whose source has died is paused too, for as long as it waits for the rest."""
+    libvirt, domain = domains.bindings(), domains.find(uri, uuid)
+    with domains.explained("read the VM's state"):
+        return domain is not None and domain.state() == [libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PAUSED_USER]
+
+
 def stop(uri: str, uuid: str) -> None:
     """Any migration that a dead command has left under way."""
     with contextlib.suppress(VnpuError), domains.using(uri, uuid, "stop migrating") as domain:

@@ -36,7 +36,7 @@ def welcome(manager: Manager, traveller: Traveller) -> Welcome:
     def look(host: Host) -> Host:
         return manager.with_emulators(host, [vm.spec])
 
-    plan = manager.change(lambda host: moving.plan_arrival(host, traveller), ask_libvirt=True, look=look)
+    plan = manager.change(lambda host: moving.plan_arrival(host, traveller), True, look=look, is_moving=True)
     (resource,) = (own for own in plan.create if own.key == key_of("vm", vm.name))
     return Welcome(parked.edit_step(resource).config, _libvirt_socket(manager.uri))
 

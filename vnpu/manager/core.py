@@ -15,7 +15,7 @@ from vnpu.ledger.journal import Journal
 from vnpu.ledger.store import Ledger
 from vnpu.libvirt import booting, domains, emulators, image_store, payload  # noqa: F401  The ledger must know their steps.
 from vnpu.linux import device_use, kvm, machine, resets, sysfs
-from vnpu.manager import file_tree, hardware_claim, run_state, spec_files, state_folder, vm_storage, waking
+from vnpu.manager import file_tree, hardware_claim, journeys, run_state, spec_files, state_folder, vm_storage, waking
 from vnpu.manager.recovery import Recovery
 from vnpu.planner import ownership, setups, tidy
 from vnpu.types.driver import Reading
@@ -260,14 +260,17 @@ class Manager:
         ask_libvirt: bool | None = False,
         wait: bool = True,
         look: Callable[[Host], Host] = lambda host: host,
+        is_moving: bool = False,
     ) -> Plan:
-        """`look` adds what only this change needs to know of the machine."""
+        """`look` adds what only this change needs to know of the machine. Only a move may change a VM that moves."""
 
         def make_plan(host: Host) -> Plan:
             resources = self.ledger.resources()
             if _setups(resources) != self._setups_when_read:
                 raise _OutOfDate
             plan = decide(replace(host, resources=resources))
+            if not is_moving:
+                journeys.check_untouched(self.layout, plan)
             if any(isinstance(resource.record, Card | Slice) for resource in (*plan.create, *plan.update)):
                 state_folder.check_nothing_unknown(self.layout, resources)
             hardware_claim.claim(self.layout, () if self.dry_run else plan.create)

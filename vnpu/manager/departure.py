@@ -128,7 +128,9 @@ def let_go(manager: Manager, traveller: Traveller) -> None:
 
     if any(other.uuid == vm.uuid for other in manager.records(Vm)):
         domains.stop(manager.uri, vm.uuid)
-        manager.change(lambda host: moving.plan_departure(host, vm.name, not traveller.is_copied), look=look)
+        manager.change(
+            lambda host: moving.plan_departure(host, vm.name, not traveller.is_copied), look=look, is_moving=True
+        )
     domains.undefine(manager.uri, vm.uuid, EVERYTHING)
 
 

@@ -9,6 +9,8 @@ from vnpu.types.codec import from_plain, to_plain
 from vnpu.types.errors import NotReady
 from vnpu.types.journeys import Journey, Traveller
 from vnpu.types.layout import Layout
+from vnpu.types.plan import Plan
+from vnpu.types.records import Slice, Vm
 
 
 def file_of(layout: Layout, traveller: Traveller) -> Path:
@@ -43,3 +45,10 @@ def check_at_home(layout: Layout, uuid: str) -> None:
             f"The VM '{journey.traveller.vm.name}' is moving. That is settled by any vnpu command that {where}. "
             f"If that host is gone for good, delete {file_of(layout, journey.traveller)}."
         )
+
+
+def check_untouched(layout: Layout, plan: Plan) -> None:
+    records = [resource.record for resource in (*plan.create, *plan.update, *plan.delete)]
+    uuids = {own.uuid if isinstance(own, Vm) else own.domain for own in records if isinstance(own, Vm | Slice)}
+    for uuid in filter(None, uuids.union(plan.direct_edits)):
+        check_at_home(layout, uuid)

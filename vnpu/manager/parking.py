@@ -28,11 +28,10 @@ log = logging.getLogger(__name__)
 def move_slice(manager: Manager, name: str, card: str) -> Plan:
     granted = manager.record(Slice, name)
     vm = manager.record(Vm, name_of(granted.owner or "")) if is_vm(granted.owner) else None
-    if vm is not None:
-        journeys.check_at_home(manager.layout, vm.uuid)
     with contextlib.ExitStack() as cleanup:
         if vm and not manager.dry_run and granted.card != card and domains.is_active(vm.uri, vm.uuid):
-            planner.plan_move(manager.observe(ask_libvirt=True), name, card)  # Refused before the guest pauses.
+            # Any refusal comes before the guest pauses.
+            journeys.check_untouched(manager.layout, planner.plan_move(manager.observe(ask_libvirt=True), name, card))
             cleanup.enter_context(waking.parking_lock(manager.layout, vm))
             _pause_programs(manager, vm, [name])
             cleanup.callback(parked.resume_programs, vm.uri, vm.uuid, [name])
