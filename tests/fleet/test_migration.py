@@ -299,6 +299,7 @@ def test_a_container_checks_each_result_while_its_vm_goes_there_and_back(hosts, 
         assert_at_work(destination, ("a", "b"))
     for command in (["managedsave"], ["start"], ["snapshot-create", "then"], ["snapshot-revert", "then"]):
         alpha.run(command[0], "vm", *command[1:])
+    alpha.run("snapshot-delete", "vm", "then")
     assert_at_work(alpha, ("a", "b"))
     card = json.loads(alpha.run("guest-exec", "vm", "--", "vnpu", "card-info", "a", "--json").stdout)
     assert (card["transport"], card["dma"]) == (transport, transport == "vfio-user")
