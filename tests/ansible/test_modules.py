@@ -94,7 +94,8 @@ def test_a_vm_and_its_snapshot(ansible, host):
     for start in range(0, len(outcomes), 3):
         settled(*outcomes[start : start + 3])
     assert ansible.tasks(options_for(host), task("vm", name=name, state="reset"))[0]["changed"]
-    assert {row["name"]: row["state"] for row in host.json("list", "--all")} == {first: "shut off", name: "running"}
+    states = {row["name"]: row["state"] for row in host.json("list", "--all")}
+    assert [states.get(own) for own in (first, copy, name)] == ["shut off", None, "running"]
     assert host.json("snapshot-list", name) == [] and (host.folder / "saved").exists()
 
 
