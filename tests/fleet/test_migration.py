@@ -208,7 +208,9 @@ def test_a_guest_that_is_stopped_for_the_move_starts_there_and_its_clone_works_t
     busy_guest(alpha, images)
     first_start = alpha.json("dominfo", "vm")["id"]
     assert "Add --live, or --stop" in alpha.run("migrate", "vm", beta.uri, "--copy-storage", status=2).stderr
-    with alpha.start("sh", "-c", f"echo $$; exec vnpu migrate vm {beta.uri} --stop --copy-storage") as command:
+    with alpha.start(
+        "sh", "-c", f"echo $$; exec vnpu --verbose migrate vm {beta.uri} --stop --copy-storage"
+    ) as command:
         pid = command.stdout.readline().strip()
         assert any("shutting it down" in line for line in command.stderr)
         alpha.sh(f"sleep 0.5; kill -9 {pid}")

@@ -1,4 +1,4 @@
-"""What two hosts say to each other about a VM that moves. They may run different releases, so fields have defaults."""
+"""What two hosts say to each other about a VM that moves."""
 
 from pathlib import Path
 
