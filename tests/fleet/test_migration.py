@@ -1,5 +1,6 @@
 """VMs move between two hosts that each have their own libvirt."""
 
+import contextlib
 import itertools
 import json
 import signal
@@ -50,6 +51,19 @@ def small_vm(host, **keys):
 def on_disks(host, *commands):
     for row in host.json("domblklist", "vm"):
         host.call("qemu-io", "--force-share", "--read-only", *commands, row["source"])
+
+
+@contextlib.contextmanager
+def moving(source, destination, *how):
+    """Yields the command, and its process's number on that host. A slow migration must not outlast a failed test."""
+    script = f"echo $$; exec vnpu --verbose migrate vm {destination.uri} --copy-storage {' '.join(how)}"
+    with source.start("sh", "-c", script) as command:
+        pid = command.stdout.readline().strip()
+        try:
+            yield command, pid
+        finally:
+            if command.poll() is None:
+                source.sh(f"kill -9 {pid}", status=None)
 
 
 def test_a_stopped_vm_moves_with_its_data_and_its_edits_and_gets_an_equal_slice(hosts):
@@ -167,14 +181,12 @@ def test_programs_work_while_memory_is_copied_and_after_that_is_broken_off(hosts
     plain = alpha.call("virsh", "migrate", "--live", "--copy-storage-all", "vm", beta.uri, status=1)
     assert "shmem" in plain.stderr and beta.names("list", "--all") == []
     alpha.call("virsh", "migrate-setspeed", "vm", 2)
-    script = f"echo $$; exec vnpu migrate vm {beta.uri} --live --copy-storage"
-    with alpha.start("sh", "-c", script) as command:
-        pid = command.stdout.readline().strip()
+    with moving(alpha, beta, "--live") as (command, pid):
         eventually(lambda: "Memory processed" in alpha.call("virsh", "domjobinfo", "vm").stdout, 180)
         assert_counts_on(alpha)
         assert "<shmem" not in alpha.call("virsh", "dumpxml", "vm").stdout
         alpha.run("guest-exec", "vm", "--", "vnpu", "slice-create", "late", "--card", "a", "--share", 10, status=3)
-        for host, refused in itertools.product(hosts, (["suspend", "vm"], ["detach-slice", "vm", "a"])):
+        for host, refused in itertools.product(hosts, (["suspend", "vm"], ["slice-resize", "a", "--share", 30])):
             assert "is moving" in host.run(*refused, status=5).stderr
         alpha.sh(f"kill -9 {pid}") if mishap == "kill" else beta.plug(False)
         errors = command.communicate()[1]
@@ -193,8 +205,7 @@ def test_a_vm_that_dies_amid_its_migration_keeps_its_disks(hosts):
     alpha, beta = hosts
     small_vm(alpha, start=True, slices=[], memory="256MiB", firmware="efi")
     alpha.call("virsh", "migrate-setspeed", "vm", 1)
-    with alpha.start("sh", "-c", f"echo $$; exec vnpu migrate vm {beta.uri} --live --copy-storage") as command:
-        pid = command.stdout.readline().strip()
+    with moving(alpha, beta, "--live") as (_, pid):
         eventually(lambda: "Memory processed" in alpha.call("virsh", "domjobinfo", "vm").stdout, 60)
         (tunnel,) = alpha.call("pgrep", "--parent", pid, "--exact", "ssh").stdout.split()
         alpha.sh(f"kill -STOP {tunnel}; virsh destroy vm; kill -9 {pid}")
@@ -208,10 +219,7 @@ def test_a_guest_that_is_stopped_for_the_move_starts_there_and_its_clone_works_t
     busy_guest(alpha, images)
     first_start = alpha.json("dominfo", "vm")["id"]
     assert "Add --live, or --stop" in alpha.run("migrate", "vm", beta.uri, "--copy-storage", status=2).stderr
-    with alpha.start(
-        "sh", "-c", f"echo $$; exec vnpu --verbose migrate vm {beta.uri} --stop --copy-storage"
-    ) as command:
-        pid = command.stdout.readline().strip()
+    with moving(alpha, beta, "--stop") as (command, pid):
         assert any("shutting it down" in line for line in command.stderr)
         alpha.sh(f"sleep 0.5; kill -9 {pid}")
     alpha.settle()
