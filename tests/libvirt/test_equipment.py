@@ -83,6 +83,12 @@ def test_its_disks_are_kept_until_that_is_asked_for_and_the_users_own_always(hos
     assert [file.exists() for file in (*files, own)] == [False, False, True]
 
 
+def test_its_screen_changes_in_place_and_has_no_port(host):
+    for kind in ("vnc", "spice"):
+        apply(host, graphics=kind)
+        assert domain(host).xpath("devices/graphics/@type | devices/graphics/listen/@type") == [kind, "socket"]
+
+
 def test_vlans_change_in_place(host):
     apply(host, networks=[{"bridge": "br0", "ovs": True, "vlan": 10}])
     address = domain(host).find("devices/interface/address").items()
