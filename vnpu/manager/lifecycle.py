@@ -44,12 +44,16 @@ def start_vm(manager: Manager, name: str, wait: bool = True, is_moving: bool = F
     _check_can_start(manager, domain)
     if manager.dry_run:
         return True
-    manager.restore([key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == domain.uuid], strict=True)
+    restore_slices(manager, domain.uuid)
     domains.start(manager.uri, domain.uuid)
     waking.wake_parked(manager.layout, manager.ledger.resources().values())
     for step in _set_up_steps(manager, domain) if wait else ():
         manager.journal.do(key_of("vm", domain.name), step)
     return True
+
+
+def restore_slices(manager: Manager, uuid: str) -> None:
+    manager.restore([key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == uuid], strict=True)
 
 
 def reboot_vm(manager: Manager, name: str) -> None:

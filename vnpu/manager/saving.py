@@ -16,7 +16,6 @@ from vnpu.manager.core import Manager
 from vnpu.types.domain import Domain
 from vnpu.types.errors import BadInput, NotFound, VnpuError
 from vnpu.types.frozen import frozen
-from vnpu.types.records import Vm, key_of
 
 _CLOSING = 1.0  # Seconds by which QEMU's last write to a disk may follow the save.
 
@@ -68,7 +67,7 @@ def wake(manager: Manager, path: Path, force: bool = False) -> str:
                     "Use `vnpu start`. If you have put the disk back as it was, add --force."
                 )
     if not manager.dry_run:
-        _restore_slices(manager, uuid)
+        lifecycle.restore_slices(manager, uuid)
         with domains.explained(f"wake '{name}'"):
             domains.connection(manager.uri).restore(str(path.absolute()))
         manager.recover()
@@ -103,7 +102,7 @@ def revert(manager: Manager, name: str, title: str) -> None:
     with _snapshot(manager, name, title, "revert") as (domain, handle, snapshot):
         if manager.dry_run:
             return
-        _restore_slices(manager, domain.uuid)
+        lifecycle.restore_slices(manager, domain.uuid)
         domains.stop(manager.uri, domain.uuid)  # Its devices differ, so libvirt could not go on in the same QEMU.
         handle.revertToSnapshot(snapshot, 0)
     if resource := lifecycle.resource_of(manager, domain):
@@ -147,7 +146,3 @@ def _snapshot(manager: Manager, name: str, title: str, to: str) -> Iterator[tupl
         if title not in handle.snapshotListNames():
             raise NotFound(f"The VM '{domain.name}' has no snapshot '{title}'. See `vnpu snapshot-list {name}`.")
         yield domain, handle, handle.snapshotLookupByName(title)
-
-
-def _restore_slices(manager: Manager, uuid: str) -> None:
-    manager.restore([key_of("vm", vm.name) for vm in manager.records(Vm) if vm.uuid == uuid], strict=True)

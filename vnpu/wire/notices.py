@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import socket
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from vnpu.types.errors import NotReady, VnpuError
@@ -70,7 +69,7 @@ def pause(daemons: list[Path], timeout: float, name: str | None = None) -> None:
     def ask(op: str) -> list[Document]:
         return [control.call(folder, op, name=name) for folder in daemons]
 
-    with _on_failure(lambda: ask("resume")):
+    try:
         deadline = time.monotonic() + timeout
         while left := sum(answer["sessions"] for answer in ask("pause")):
             if time.monotonic() > deadline:
@@ -79,13 +78,7 @@ def pause(daemons: list[Path], timeout: float, name: str | None = None) -> None:
                     "stopped, lack the memory for its device tensors, or use an older vnpu. End it, or try again."
                 )
             time.sleep(0.02)
-
-
-@contextlib.contextmanager
-def _on_failure(mend: Callable[[], object]) -> Iterator[None]:
-    try:
-        yield
     except BaseException:
         with contextlib.suppress(VnpuError):
-            mend()
+            ask("resume")
         raise
